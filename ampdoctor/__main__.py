@@ -1,0 +1,3 @@
+from ampdoctor.cli.main import main
+
+main(prog_name="ampdoctor")

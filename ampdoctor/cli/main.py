@@ -1,0 +1,42 @@
+"""The `ampdoctor` command."""
+
+import importlib
+from typing import Any
+
+import click
+
+from ampdoctor import __version__
+from ampdoctor.model.errors import InputError
+
+COMMANDS = ("check", "explain", "rules")
+
+
+class OneLineError(click.ClickException):
+    exit_code = 2
+
+
+class Commands(click.Group):
+    """Imports a command only when it is used, since `explain` must start fast."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        command: click.Command = importlib.import_module(f"ampdoctor.cli.{cmd_name}").command
+        return command
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except InputError as error:
+            raise OneLineError(str(error)) from None
+        except click.UsageError as error:
+            raise OneLineError(error.format_message()) from None
+
+
+@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="ampdoctor")
+def main() -> None:
+    """Find mixed-precision failures before a long fine-tune does."""

@@ -1,0 +1,1 @@
+"""Turns a fix's intents into edits of the user's files."""

@@ -1,0 +1,1 @@
+"""Turns pasted text into a Failure."""

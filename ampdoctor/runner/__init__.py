@@ -1,0 +1,1 @@
+"""Starts the script under the probe, enforces limits and folds its events into a Trace."""
