@@ -36,6 +36,8 @@ class Label:
     text: str
     argument: str = ""
     """A keyword argument of the call at the site. The label moves to its line when the call spells it out."""
+    code: str = ""
+    """The text of the line, filled in for display."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,0 +1,89 @@
+"""The records that a probed process writes, one JSON object to a line.
+
+Readers ignore kinds and fields that they do not know, and new fields have defaults, so old files stay readable.
+"""
+
+import dataclasses
+import json
+import math
+import types
+import typing
+from functools import cache
+from typing import Any
+
+from ampdoctor.model import process, tensors, training
+
+FORMAT_VERSION = 1
+
+Event = (
+    process.Environment
+    | process.Progress
+    | process.Warned
+    | process.Changed
+    | process.Crash
+    | process.Stopped
+    | tensors.Parameters
+    | tensors.Ops
+    | tensors.FailedOp
+    | tensors.FirstNonFinite
+    | tensors.InexactPositions
+    | tensors.Replay
+    | training.Request
+    | training.Load
+    | training.Milestone
+    | training.Callback
+    | training.Autocast
+    | training.StaleCast
+    | training.Scaler
+    | training.Optimizer
+    | training.Call
+    | training.Attempt
+)
+_KINDS = {kind.__name__: kind for kind in typing.get_args(Event)}
+
+
+def encode_event(event: Event) -> str:
+    return json.dumps({"v": FORMAT_VERSION, "event": type(event).__name__, **to_plain(event)}, separators=(",", ":"))
+
+
+def decode_event(line: str) -> Event | None:
+    """None for a kind that this version does not know."""
+    fields = json.loads(line)
+    kind = _KINDS.get(fields["event"])
+    return from_plain(kind, fields) if kind else None
+
+
+def to_plain(value: Any) -> Any:
+    """Fields at their default are left out. JSON has no inf or NaN, so those become strings."""
+    if isinstance(value, float) and not math.isfinite(value):
+        return str(value)
+    if isinstance(value, tuple):
+        return [to_plain(item) for item in value]
+    if dataclasses.is_dataclass(value):
+        pairs = ((name, getattr(value, name), default) for name, default in _defaults(value.__class__))
+        return {name: to_plain(item) for name, item, default in pairs if item != default}
+    return value
+
+
+def from_plain(kind: Any, value: Any) -> Any:
+    if isinstance(value, list):
+        item = typing.get_args(kind)[0]
+        return tuple(from_plain(item, each) for each in value)
+    if isinstance(value, dict) and dataclasses.is_dataclass(kind) and isinstance(kind, type):
+        fields = _field_types(kind)
+        return kind(**{name: from_plain(fields[name], item) for name, item in value.items() if name in fields})
+    return float(value) if kind is float and value is not None else value
+
+
+@cache
+def _defaults(kind: Any) -> tuple[tuple[str, Any], ...]:
+    return tuple((field.name, field.default) for field in dataclasses.fields(kind))
+
+
+@cache
+def _field_types(kind: Any) -> dict[str, Any]:
+    return {name: _without_none(hint) for name, hint in typing.get_type_hints(kind).items()}
+
+
+def _without_none(hint: Any) -> Any:
+    return typing.get_args(hint)[0] if isinstance(hint, types.UnionType) else hint

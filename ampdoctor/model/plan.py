@@ -1,0 +1,26 @@
+"""What the runner tells the probe."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+PLAN_VARIABLE = "AMPDOCTOR_PLAN"
+"""The environment variable that holds the plan, as JSON."""
+
+Device = Literal["auto", "cuda", "cpu"]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Plan:
+    scratch: str = ""
+    """A folder of the run's own. Events go in its `events` folder."""
+    script: str = ""
+    """The user's file, which counts as theirs wherever it lies."""
+    steps: int = 2
+    device: Device = "auto"
+    emulate: str | None = None
+    shrink: bool = False
+    random_weights: bool = False
+    record_ops: bool = True
+    reference: bool = True
+    overlays: dict[str, str] = field(default_factory=dict)
+    """Paths at which the script sees the content of another file."""

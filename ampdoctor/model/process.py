@@ -1,0 +1,67 @@
+"""What a run showed of the process itself."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from ampdoctor.model.errors import RaisedError
+from ampdoctor.model.site import Site
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Environment:
+    """A later record replaces an earlier one."""
+
+    python: str = ""
+    rank: int | None = None
+    versions: dict[str, str] = field(default_factory=dict)
+    device: Literal["cuda", "cpu", "emulated"] = "cpu"
+    gpu: str | None = None
+    capability: tuple[int, int] | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Progress:
+    """A later record replaces an earlier one."""
+
+    stage: Literal["loading", "forward", "backward", "update"] = "loading"
+    updates: int = 0
+    """Of the optimizer that has applied fewest."""
+    skipped: int = 0
+    backwards: int = 0
+    loss: float | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Warned:
+    """A warning, or a library's log line at that level."""
+
+    message: str
+    site: Site | None = None
+    direct: bool = False
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Changed:
+    """Something that ampdoctor did differently from a plain run."""
+
+    text: str
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Crash:
+    error: RaisedError
+    site: Site | None = None
+    """The user's innermost line."""
+    direct: bool = False
+    traceback: str = ""
+    caught: bool = False
+    """The script caught it, and then ended without training."""
+    time: float = 0.0
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Stopped:
+    """The probe ended the process."""
+
+    why: Literal["trained", "failed", "gave-up", "cannot-run", "probe-fault"]
+    detail: str = ""

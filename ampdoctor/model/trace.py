@@ -1,0 +1,122 @@
+"""Everything that one process of a run showed."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import TypeVar
+
+from ampdoctor.model.events import Event
+from ampdoctor.model.process import Changed, Crash, Environment, Progress, Stopped, Warned
+from ampdoctor.model.setup import Framework, Setup
+from ampdoctor.model.tensors import FailedOp, FirstNonFinite, InexactPositions, Op, Ops, Parameter, Parameters, Replay
+from ampdoctor.model.training import (
+    Attempt,
+    Autocast,
+    Call,
+    Callback,
+    Load,
+    Milestone,
+    Optimizer,
+    Request,
+    Scaler,
+    StaleCast,
+)
+
+E = TypeVar("E")
+_OUTERMOST_FIRST: tuple[Framework, ...] = ("trl", "trainer", "lightning", "accelerate", "deepspeed")
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Trace:
+    environment: Environment
+    progress: Progress
+    stopped: Stopped | None
+    crash: Crash | None
+    failed_op: FailedOp | None
+    warnings: tuple[Warned, ...]
+    changes: tuple[str, ...]
+    parameters: tuple[Parameter, ...]
+    ops: tuple[Op, ...]
+    nonfinite: tuple[FirstNonFinite, ...]
+    inexact_positions: tuple[InexactPositions, ...]
+    replays: tuple[Replay, ...]
+    requests: tuple[Request, ...]
+    loads: tuple[Load, ...]
+    milestones: tuple[Milestone, ...]
+    callbacks: tuple[Callback, ...]
+    autocasts: tuple[Autocast, ...]
+    stale_casts: tuple[StaleCast, ...]
+    scalers: tuple[Scaler, ...]
+    optimizers: tuple[Optimizer, ...]
+    calls: tuple[Call, ...]
+    attempts: tuple[Attempt, ...]
+
+    @staticmethod
+    def from_events(events: Iterable[Event]) -> "Trace":
+        by_kind: dict[type, list[Event]] = {}
+        for event in events:
+            by_kind.setdefault(type(event), []).append(event)
+
+        def every(kind: type[E]) -> tuple[E, ...]:
+            return tuple(event for event in by_kind.get(kind, ()) if isinstance(event, kind))
+
+        def last(kind: type[E]) -> E | None:
+            return next(reversed(every(kind)), None)
+
+        return Trace(
+            environment=last(Environment) or Environment(),
+            progress=last(Progress) or Progress(),
+            stopped=last(Stopped),
+            crash=last(Crash),
+            failed_op=last(FailedOp),
+            warnings=every(Warned),
+            changes=tuple(change.text for change in every(Changed)),
+            parameters=(last(Parameters) or Parameters(items=())).items,
+            ops=(last(Ops) or Ops(items=())).items,
+            nonfinite=every(FirstNonFinite),
+            inexact_positions=every(InexactPositions),
+            replays=every(Replay),
+            requests=every(Request),
+            loads=every(Load),
+            milestones=every(Milestone),
+            callbacks=every(Callback),
+            autocasts=every(Autocast),
+            stale_casts=every(StaleCast),
+            scalers=every(Scaler),
+            optimizers=tuple({optimizer.index: optimizer for optimizer in every(Optimizer)}.values()),
+            calls=every(Call),
+            attempts=every(Attempt),
+        )
+
+    @property
+    def request(self) -> Request | None:
+        """What the framework that runs the loop was told."""
+        for framework in _OUTERMOST_FIRST:
+            if asked := [request for request in self.requests if request.framework == framework]:
+                return asked[-1]
+        return None
+
+    @property
+    def scaler(self) -> Scaler | None:
+        return next((scaler for scaler in reversed(self.scalers) if scaler.enabled), None)
+
+    @property
+    def autocast(self) -> Autocast | None:
+        return next((region for region in self.autocasts if region.enabled), None)
+
+    @property
+    def setup(self) -> Setup:
+        request = self.request
+        own_region = next((region for region in self.autocasts if region.asked and region.direct), None)
+        quantized = [parameter for parameter in self.parameters if parameter.quantized]
+        quantization = next((load.quantization for load in self.loads if load.quantization), None)
+        if quantized and not quantization:
+            quantization = "8bit" if quantized[0].dtype == "int8" else "4bit"
+        return Setup(
+            framework=request.framework if request else "loop",
+            precision=(request and request.precision) or (own_region and own_region.dtype),
+            quantization=quantization,
+            adapters=any(milestone.kind.startswith("adapters") for milestone in self.milestones),
+            gpu=self.environment.gpu,
+            capability=self.environment.capability,
+            versions=self.environment.versions,
+        )

@@ -1,0 +1,113 @@
+"""One finding, as text and as JSON."""
+
+import os
+from itertools import groupby
+from typing import Any
+
+from ampdoctor.model.finding import Finding, Fix, FixStatus, Label, Severity
+from ampdoctor.report.styled import Line, paragraph
+
+SEVERITY_STYLES = {Severity.ERROR: "bold red", Severity.WARNING: "bold yellow", Severity.NOTE: "bold cyan"}
+_STATUS_STYLES = {FixStatus.VERIFIED: "green", FixStatus.REJECTED: "red", FixStatus.UNTRIED: "dim"}
+
+
+def finding_json(finding: Finding) -> dict[str, Any]:
+    return {
+        "rule": finding.rule,
+        "severity": severity_of(finding).value,
+        "message": finding.message,
+        "locations": [
+            {"path": short_path(label.site.path), "line": label.site.line, "label": label.text, "code": label.code}
+            for label in finding.labels
+            if label.site
+        ],
+        "evidence": list(finding.evidence),
+        "fixes": [
+            {
+                "title": fix.title,
+                "detail": fix.detail,
+                "diff": fix.diff,
+                "status": fix.status.value,
+                "outcome": fix.outcome,
+                "unsafe": fix.unsafe,
+            }
+            for fix in finding.fixes
+        ],
+        "avoid": list(finding.avoid),
+    }
+
+
+def finding_lines(finding: Finding, width: int) -> list[Line]:
+    severity = severity_of(finding)
+    lead = [(f"{severity.value}[{finding.rule}]", SEVERITY_STYLES[severity]), (": ", "bold")]
+    lines = paragraph(finding.message, width, lead=lead, indent=2, style="bold")
+    lines += _label_lines(finding.labels, width)
+    if finding.evidence:
+        lines.append([])
+    for fact in finding.evidence:
+        lines += paragraph(fact, width, lead=[("   ", "")], indent=5)
+    if finding.fixes:
+        lines.append([])
+    for number, fix in enumerate(finding.fixes):
+        lines += _fix_lines(fix, "or" if number else "fix", width)
+    if finding.avoid:
+        lines.append([])
+    for advice in finding.avoid:
+        lines += paragraph(advice, width, lead=[("avoid: ", "bold yellow")], indent=2)
+    return lines
+
+
+def severity_of(finding: Finding) -> Severity:
+    return finding.severity or Severity.ERROR
+
+
+def short_path(path: str) -> str:
+    """Relative to the working folder, for a file inside it."""
+    return path.removeprefix(os.path.join(os.getcwd(), ""))
+
+
+def _label_lines(labels: tuple[Label, ...], width: int) -> list[Line]:
+    placed = [(label.site.path, label.site.line, label) for label in labels if label.site]
+    files = list(dict.fromkeys(path for path, _, _ in placed))
+    placed.sort(key=lambda item: (files.index(item[0]), item[1]))
+    gutter = max([2, *(len(str(line)) for _, line, _ in placed)])
+    lines: list[Line] = []
+    for path, in_file in groupby(placed, key=lambda item: item[0]):
+        lines.append([(f"{'':{gutter}} ┌ ", "blue"), (short_path(path), "")])
+        for line, on_line in groupby(in_file, key=lambda item: item[1]):
+            together = [label for _, _, label in on_line]
+            lines.append(
+                [(f"{line:{gutter}} │ ", "blue"), (_clipped(together[0].code.strip(), width - gutter - 3), "")]
+            )
+            for label in together:
+                for row in paragraph(label.text, width - gutter - 7, style="cyan"):
+                    lines.append([(f"{'':{gutter}} │     ", "blue"), *row])
+    return lines
+
+
+def _fix_lines(fix: Fix, word: str, width: int) -> list[Line]:
+    rejected = fix.status is FixStatus.REJECTED
+    lead = [("not: ", "bold red")] if rejected else [(f"{word}: ", "bold green")]
+    lines = paragraph(fix.title, width, lead=lead, indent=2, style="bold")
+    if fix.outcome:
+        lines += paragraph(f"{fix.status.value}: {fix.outcome}", width, indent=2, style=_STATUS_STYLES[fix.status])
+    if rejected:
+        return lines
+    if fix.diff:
+        return lines + diff_lines(fix.diff)
+    return lines + (paragraph(fix.detail, width, indent=2) if fix.detail else [])
+
+
+def diff_lines(diff: str) -> list[Line]:
+    """Only the lines that change. The labels above them give the place."""
+    lines: list[Line] = []
+    rows = diff.replace("\r\n", "\n").split("\n")
+    for row, following in zip(rows, [*rows[1:], ""], strict=True):
+        is_header = row.startswith("+++ ") or (row.startswith("--- ") and following.startswith("+++ "))
+        if row[:1] in ("+", "-") and not is_header:
+            lines.append([(f"{row[0]} {row[1:]}", "green" if row[0] == "+" else "red")])
+    return lines
+
+
+def _clipped(text: str, width: int) -> str:
+    return text if len(text) <= width else text[: width - 1] + "…"
