@@ -77,6 +77,8 @@ class UnwrapBlock:
     """Take a context manager off its `with` statement, and keep the body."""
 
     site: Site
+    names: tuple[str, ...] = ()
+    """Last names that the manager may have. They pick one where the statement has several and the site covers all."""
 
 
 @dataclass(frozen=True, slots=True)
