@@ -1,0 +1,163 @@
+"""Runs other programs in a staged copy of the folders and files that their command line names."""
+
+import contextlib
+import os
+import re
+import shlex
+from collections.abc import Sequence
+from types import ModuleType
+from typing import Any
+
+from ampdoctor.probe.guard import caches, shell, store, view
+from ampdoctor.probe.guard.hooks import Function, around
+from ampdoctor.probe.guard.staging import Stage
+from ampdoctor.probe.imports import when_imported
+
+_SHELLS = ("sh", "bash", "zsh", "dash")
+_PYTHON = re.compile(r"(python|pypy|pip)[\d.]*t?|torchrun|accelerate|deepspeed")
+# These ask about the machine or the checkout, and a staged copy would change their answer.
+_QUERIES = re.compile(r"git|nvidia-smi|rocm-smi|rocminfo|uname|hostname|lscpu|ldconfig|df|free|ps|which|nproc|pwd")
+_PRINTERS = ("echo", "printf")
+_INSTALLED = ("/usr", "/bin", "/sbin", "/lib", "/lib64", "/etc")
+_LARGEST_SCRIPT = 1 << 16
+
+
+class _Command:
+    def __init__(self, cwd: Any, environment: Any) -> None:
+        self._cwd = view.locate(os.fsdecode(cwd or ".")).virtual
+        self._variables = {os.fsdecode(name): os.fsdecode(value) for name, value in environment.items()}
+        self._stage = Stage()
+        self._needs_stage = False
+        self._scripts: set[str] = set()
+
+    def folder(self) -> str:
+        """Where to start it. Ask last, since staging a path can move this folder."""
+        if self._needs_stage and not self._is_left_alone(self._cwd) and os.path.isdir(self._cwd):
+            with contextlib.suppress(PermissionError):
+                return self._stage.folder(self._cwd)
+        return view.anchored(self._cwd)
+
+    def arguments(self, words: Sequence[str]) -> list[str]:
+        name = os.path.basename(words[0])
+        if name in _SHELLS and len(words) > 2 and re.fullmatch(r"-\w*c", words[1]):
+            return [*words[:2], self.text(words[2]), *self.arguments(["sh", *words[3:]])[1:]]
+        program = self._program(words[0])
+        if _QUERIES.fullmatch(name) and "clone" not in words:
+            return list(words)
+        if name in _PRINTERS:
+            return list(words)
+        if _PYTHON.fullmatch(name):
+            return [program, *map(self._python_argument, words[1:])]
+        self._needs_stage = True
+        if name in _SHELLS or name == "source":
+            for word in words[1:2]:
+                self._stage_script(word)
+        return [program, *map(self._argument, words[1:])]
+
+    def text(self, text: str) -> str:
+        edits: list[tuple[shell.Word, str]] = []
+        for command in shell.commands(text, self._variables):
+            values = self.arguments([word.value for word in command.words]) if command.words else []
+            edits += zip(command.words, values, strict=True)
+            edits += [(word, self._argument(word.value)) for word in command.assignments]
+            for word in command.redirections:
+                self._needs_stage |= not view.is_kernel_path(word.value)
+                edits.append((word, self._argument(word.value)))
+        for word, value in sorted(edits, reverse=True):
+            if value != word.value:
+                text = text[: word.start] + word.spelled(value) + text[word.end :]
+        return text
+
+    def _program(self, word: str) -> str:
+        if "/" not in word:
+            return word
+        self._stage_script(word)
+        place = view.locate(os.path.join(self._cwd, word))
+        return place.content if store.holds(place.content) else word
+
+    def _python_argument(self, word: str) -> str:
+        """Python guards itself, but opens its main file before the guard is in place."""
+        if not word.endswith(".py"):
+            return word
+        place = view.locate(os.path.join(self._cwd, word))
+        return place.content if place.mode and (self._needs_stage or not place.plain) else word
+
+    def _stage_script(self, word: str) -> None:
+        with contextlib.suppress(OSError, ValueError):
+            path = view.locate(os.path.join(self._cwd, word)).virtual
+            if path in self._scripts or self._is_left_alone(path) or os.path.getsize(path) > _LARGEST_SCRIPT:
+                return
+            self._scripts.add(path)
+            with open(path, encoding="utf-8") as script:
+                text = script.read()
+            if not re.match(r"#!.*python", text):
+                self.text(text)
+
+    def _argument(self, word: str) -> str:
+        option, given = re.findall(r"(?s)^([-\w]+=|)(.*)", word)[0]
+        fixed = shell.fixed_part(given)
+        if fixed.startswith("-") or "\n" in fixed or "://" in fixed:
+            return word
+        try:
+            if not fixed:
+                self._stage_matches(given)
+                return word
+            path = os.path.join(self._cwd, fixed)
+            if self._is_left_alone(view.locate(path).virtual):
+                return word
+            leaves_folder = os.path.isabs(fixed) or ".." in fixed.split("/")
+            if not leaves_folder and view.locate(path).virtual != self._cwd:
+                self._stage.path(path, start=self._cwd)
+                return word
+            staged = self._stage.path(path, start=self._cwd)
+        except (OSError, ValueError):
+            return word
+        slash = "/" if fixed.endswith("/") else ""
+        return option + staged + slash + given[len(fixed) :] if leaves_folder else word
+
+    def _stage_matches(self, pattern: str) -> None:
+        import glob
+
+        for name in glob.glob(pattern, root_dir=self._cwd):
+            self._stage.path(os.path.join(self._cwd, name), start=self._cwd)
+
+    def _is_left_alone(self, path: str) -> bool:
+        # A word such as sed's /pattern/d only looks like a path.
+        if path == "/" or not os.path.exists("/" + path.split("/")[1]):
+            return True
+        if "/site-packages/" in path or view.is_kernel_path(path) or caches.covers(path):
+            return view.readable(path) == path
+        return any(caches.is_within(path, top) and not caches.is_within(self._cwd, top) for top in _INSTALLED)
+
+
+def install() -> None:
+    inherited = {name: value for name, value in os.environ.items() if name.startswith("AMPDOCTOR_")}
+    search_path = os.environ.get("PYTHONPATH", "").split(os.pathsep)[0]
+
+    def guarded(environment: Any) -> dict[str, str]:
+        """A Python that is given its own environment must still find the guard."""
+        given = {os.fsdecode(name): os.fsdecode(value) for name, value in environment.items()}
+        paths = [path for path in given.get("PYTHONPATH", "").split(os.pathsep) if path]
+        if search_path and search_path not in paths:
+            given["PYTHONPATH"] = os.pathsep.join([search_path, *paths])
+        return {"TMPDIR": store.folder("tmp"), **inherited, **given}
+
+    def follow_subprocess(module: ModuleType) -> None:
+        @around(module.Popen, "_execute_child")
+        def _(execute: Function, process: Any, args: Any, *rest: Any) -> Any:
+            executable, preexec_fn, close_fds, pass_fds, cwd, env, startupinfo, flags, uses_shell, *others = rest
+            env = guarded(os.environ if env is None else env)
+            command = _Command(cwd, env)
+            words = [os.fsdecode(word) for word in ([args] if isinstance(args, str | bytes | os.PathLike) else args)]
+            if words:
+                args = [command.text(words[0]), *words[1:]] if uses_shell else command.arguments(words)
+            start = (executable, preexec_fn, close_fds, pass_fds, command.folder(), env)
+            return execute(process, args, *start, startupinfo, flags, uses_shell, *others)
+
+    when_imported("subprocess", follow_subprocess)
+
+    @around(os, "system")
+    def _(system: Function, command: Any) -> Any:
+        staged = _Command(None, os.environ)
+        text = staged.text(os.fsdecode(command))
+        return system(f"cd {shlex.quote(staged.folder())} || exit\n{text}")

@@ -1,0 +1,66 @@
+"""Turns everything that would change the Hugging Face Hub into a call that succeeds and sends nothing."""
+
+import functools
+import os
+from types import ModuleType
+from typing import Any
+
+from ampdoctor.probe.guard.hooks import Function, argument, around
+from ampdoctor.probe.guard.inert import Inert
+from ampdoctor.probe.guard.notices import Notices
+from ampdoctor.probe.imports import when_imported
+
+# HfApi's methods start with their verb. Naming the verbs covers methods that other versions add.
+_CHANGING = (
+    "accept add assign batch cancel change comment copy create delete disable duplicate edit enable grant hide like "
+    "merge move pause permanently preupload reject rename request rerun restart resume scale set super suspend sync "
+    "trigger unassign unlike update upload"
+)
+_JOBS = ("run_job", "run_uv_job")
+# These read the repository that they take to have been created.
+_PUSHERS = {
+    "transformers.utils.hub": ("PushToHubMixin",),
+    "datasets.arrow_dataset": ("Dataset",),
+    "datasets.dataset_dict": ("DatasetDict", "IterableDatasetDict"),
+    "datasets.iterable_dataset": ("IterableDataset",),
+}
+_NOTICE = "nothing was pushed to or created on the Hugging Face Hub"
+
+
+def install(notices: Notices) -> None:
+    os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", HF_UPDATE_DOWNLOAD_COUNTS="0", DO_NOT_TRACK="1")
+    when_imported("huggingface_hub.hf_api", functools.partial(_disarm_api, notices))
+    when_imported("huggingface_hub.constants", lambda module: setattr(module, "HF_HUB_DISABLE_TELEMETRY", True))
+    for name, classes in _PUSHERS.items():
+        when_imported(name, functools.partial(_disarm_pushers, notices, classes))
+
+
+def _disarm_api(notices: Notices, module: ModuleType) -> None:
+    names = [name for name in vars(module.HfApi) if name.split("_")[0] in _CHANGING.split() or name in _JOBS]
+
+    @around(module.HfApi, *names)
+    def _(method: Function, api: Any, /, *args: Any, **kwargs: Any) -> Any:
+        notices.give(_NOTICE)
+        result = _result(module, method.__name__, api.endpoint, str(argument(args, kwargs, 0, "repo_id")))
+        return api.run_as_future(lambda: result) if kwargs.get("run_as_future") else result
+
+    # The module's functions are methods of one instance, bound while it was imported.
+    for name in names:
+        if hasattr(module, name):
+            setattr(module, name, getattr(module.api, name))
+
+
+def _result(module: ModuleType, method: str, endpoint: str, repo_id: str) -> Any:
+    url = f"{endpoint}/{repo_id if '/' in repo_id else f'user/{repo_id}'}"
+    if method == "create_repo":
+        return module.RepoUrl(url, endpoint=endpoint)
+    return Inert(url)
+
+
+def _disarm_pushers(notices: Notices, classes: tuple[str, ...], module: ModuleType) -> None:
+    def skip(*args: Any, **kwargs: Any) -> Inert:
+        notices.give(_NOTICE)
+        return Inert()
+
+    for name in classes:
+        around(getattr(module, name, None), "push_to_hub")(skip)

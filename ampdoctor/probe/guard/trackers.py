@@ -1,0 +1,137 @@
+"""Keeps experiment trackers from starting a run, while the script's calls to them go on working."""
+
+import contextlib
+import fnmatch
+import functools
+import os
+from types import ModuleType
+from typing import Any
+
+from ampdoctor.probe.guard.hooks import Function, around
+from ampdoctor.probe.guard.inert import Config, Inert
+from ampdoctor.probe.guard.notices import Notices
+from ampdoctor.probe.imports import when_imported
+
+_ENVIRONMENT = {
+    "WANDB_MODE": "disabled",
+    "WANDB_ERROR_REPORTING": "false",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "COMET_DISABLE_AUTO_LOGGING": "1",
+}
+# The calls that start a run or need one. A dot names the methods of a class.
+_CALLS = {
+    "mlflow": "start_run end_run active_run last_active_run get_run autolog log_* set_tag* set_experiment* "
+    "create_experiment get_experiment* delete_* register_model get_artifact_uri flush_* MlflowClient.*",
+    "mlflow.models.model": "Model.log",
+    "comet_ml": "start login init get_running_experiment get_global_experiment "
+    "Experiment.* OfflineExperiment.* ExistingExperiment.*",
+    "neptune": "init init_* Run.*",
+    "neptune_scale": "Run.*",
+    "clearml": "Task.* Logger.* OutputModel.*",
+    "trackio": "init log log_* finish save alert show sync",
+    "swanlab": "init login log finish get_run",
+    "aim": "Run.*",
+    "dvclive": "Live.*",
+    "dagshub": "init",
+    "codecarbon": "EmissionsTracker.*",
+}
+_WANDB_OFFLINE_CALLS = ("login", "sweep")
+
+
+def install(notices: Notices) -> None:
+    os.environ.update(_ENVIRONMENT)
+    when_imported("wandb", functools.partial(_disable_wandb, notices))
+    when_imported("transformers.integrations.integration_utils", functools.partial(_disable_callbacks, notices))
+    for name, patterns in _CALLS.items():
+        when_imported(name, functools.partial(_disable, notices, patterns.split()))
+
+
+def _notice(tracker: str) -> str:
+    return f"{tracker} was switched off, so no run was started"
+
+
+def _disable_wandb(notices: Notices, wandb: ModuleType) -> None:
+    """wandb's own disabled mode is complete, but a script can choose another mode in three ways."""
+
+    @around(wandb, "init")
+    def _(init: Function, /, *args: Any, **kwargs: Any) -> Any:
+        notices.give(_notice("wandb"))
+        os.environ["WANDB_MODE"] = "disabled"
+        return init(*args, **{**kwargs, "mode": "disabled"})
+
+    around(wandb, *_WANDB_OFFLINE_CALLS)(lambda *args, **kwargs: Inert())
+
+    @around(wandb, "agent")
+    def _(*args: Any, **kwargs: Any) -> None:
+        notices.give("the wandb sweep agent was not started")
+
+
+def _disable(notices: Notices, patterns: list[str], module: ModuleType) -> None:
+    notice = _notice(module.__name__.partition(".")[0].removesuffix("_ml"))
+
+    def skip(original: Function, /, *args: Any, **kwargs: Any) -> Any:
+        notices.give(notice)
+        if original.__name__ in ("active_run", "get_running_experiment", "get_global_experiment"):
+            return None
+        run = Inert()
+        if original.__name__ == "init":
+            vars(module)["config"] = vars(run)["config"] = config = Config()
+            config.update(kwargs.get("config"))
+        return run
+
+    for pattern in patterns:
+        owner, _, method = pattern.rpartition(".")
+        if not owner:
+            functions = [name for name in fnmatch.filter(dir(module), pattern) if callable(getattr(module, name))]
+            around(module, *functions)(skip)
+        elif isinstance(found := getattr(module, owner, None), type):
+            if method == "*":
+                _hollow_out(found, skip)
+            else:
+                around(found, method)(skip)
+
+
+def _hollow_out(cls: type, skip: Function) -> None:
+    """Change a class in place, since other modules already hold it and test for its instances."""
+    for name in dir(cls):
+        member = getattr(cls, name, None)
+        if name.startswith("_") or isinstance(member, type):
+            continue
+        if name in vars(Inert):
+            setattr(cls, name, vars(Inert)[name])
+        elif callable(member):
+            setattr(cls, name, staticmethod(functools.partial(skip, member)))
+        elif isinstance(member, property):
+            setattr(cls, name, Inert())
+
+    def start(*args: Any, **kwargs: Any) -> None:
+        skip(start)
+
+    specials: dict[str, Any] = {
+        "__init__": start,
+        "__getitem__": lambda self, key: Inert(),
+        "__setattr__": object.__setattr__,
+        "__del__": lambda self: None,
+        "__repr__": object.__repr__,
+        **{name: vars(Inert)[name] for name in ("__getattr__", "__setitem__", "__enter__", "__exit__")},
+    }
+    for name, special in specials.items():
+        setattr(cls, name, special)
+
+
+def _disable_callbacks(notices: Notices, module: ModuleType) -> None:
+    """Trainer's reporting callbacks, whether `report_to` names them or the script passes them itself."""
+    for tracker, callback in getattr(module, "INTEGRATION_TO_CALLBACK", {}).items():
+        if tracker == "tensorboard":
+            continue
+        events = [name for name in vars(callback) if name.startswith("on_") or name in ("setup", "__del__")]
+        around(callback, *events)(lambda *args, **kwargs: None)
+        notice = _notice(tracker.removesuffix("_ml"))
+        around(callback, "on_train_begin")(lambda *args, notice=notice, **kwargs: notices.give(notice))
+        around(callback, "__init__")(_construct_if_installed)
+
+
+def _construct_if_installed(construct: Function, /, *args: Any, **kwargs: Any) -> None:
+    # Without its package or its credentials the callback refuses, which says nothing about precision.
+    with contextlib.suppress(RuntimeError, ImportError, ValueError):
+        construct(*args, **kwargs)
