@@ -6,16 +6,33 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from ampdoctor.model.explanation import Lead
+from ampdoctor.model.failure import Failure
 from ampdoctor.model.finding import Finding, Severity
+from ampdoctor.rulekit.wordings import Hit
 
 if TYPE_CHECKING:
     from ampdoctor.model.trace import Trace
 
 TraceCheck = Callable[["Trace"], Iterable[Finding]]
+# A bare finding is a lead that fits clearly. None means that it is not this rule after all.
+PasteCheck = Callable[[Failure, Hit], Finding | Lead | None]
+LogCheck = Callable[[Failure], Finding | Lead | None]
 
 
 class MissingFacts(Exception):
     """Raised by a rule that cannot tell. The message is the reason that the report gives."""
+
+
+class Harmful(str):
+    """Advice to avoid, with a pattern that shows that a paste's author has already followed it."""
+
+    sign: str
+
+    def __new__(cls, advice: str, sign: str = "") -> Harmful:
+        harmful = super().__new__(cls, advice)
+        harmful.sign = sign
+        return harmful
 
 
 @dataclass(kw_only=True, slots=True)
@@ -30,11 +47,37 @@ class Rule:
     """Popular advice that makes it worse, and why."""
     family: str = ""
     trace_checks: list[TraceCheck] = field(default_factory=list)
+    error_checks: list[tuple[tuple[str, ...], PasteCheck]] = field(default_factory=list)
+    warning_checks: list[tuple[tuple[str, ...], PasteCheck]] = field(default_factory=list)
+    log_checks: list[LogCheck] = field(default_factory=list)
 
     @property
     def summary(self) -> str:
         return (self.page or "").strip().partition("\n")[0]
 
+    @property
+    def reads_pastes(self) -> bool:
+        return bool(self.error_checks or self.warning_checks or self.log_checks)
+
     def in_trace(self, check: TraceCheck) -> TraceCheck:
         self.trace_checks.append(check)
+        return check
+
+    def in_paste(
+        self, *, error: tuple[str, ...] = (), warning: tuple[str, ...] = ()
+    ) -> Callable[[PasteCheck], PasteCheck]:
+        """Run the check on an error that has one of these wordings, or on a warning anywhere in the paste."""
+
+        def register(check: PasteCheck) -> PasteCheck:
+            if error:
+                self.error_checks.append((error, check))
+            if warning:
+                self.warning_checks.append((warning, check))
+            return check
+
+        return register
+
+    def in_log(self, check: LogCheck) -> LogCheck:
+        """Run the check on every paste, for a failure that raises nothing."""
+        self.log_checks.append(check)
         return check

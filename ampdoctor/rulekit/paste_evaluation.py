@@ -1,0 +1,123 @@
+"""Runs the rules on a Failure, and ranks the causes that fit."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from ampdoctor.model.errors import RaisedError
+from ampdoctor.model.explanation import Explanation, Fit, Lead
+from ampdoctor.model.failure import Failure, in_library
+from ampdoctor.model.finding import Finding, Label, Severity
+from ampdoctor.model.site import Site
+from ampdoctor.rulekit.clues import shows
+from ampdoctor.rulekit.rule import Harmful, Rule
+from ampdoctor.rulekit.wordings import find, match
+
+_QUOTED_CHARACTERS = 240
+
+
+class _Claim(NamedTuple):
+    rule: Rule
+    lead: Lead
+    error: RaisedError | None = None
+    """The error that it explains."""
+    warning: str = ""
+    """The warning that it rests on."""
+
+    @property
+    def is_aside(self) -> bool:
+        return self.error is None and (self.lead.finding.severity or self.rule.severity) is Severity.NOTE
+
+
+def diagnose(failure: Failure, rules: Iterable[Rule]) -> Explanation:
+    claims = [claim for rule in rules for claim in _claims(rule, failure)]
+    explained = [claim.error for claim in claims if claim.error]
+    other_errors = tuple(error for error in failure.errors if error not in explained)
+    claims = _ranked(claims)
+
+    set_aside = []
+    if not explained and (other_errors or failure.launcher_error or failure.loose_frames):
+        # Something else ended the run. Only broken numbers in the log still count as a finding.
+        set_aside = [claim for claim in claims if claim.is_aside or claim.warning]
+        claims = [claim for claim in claims if not (claim.is_aside or claim.warning)]
+
+    causes = [claim for claim in claims if not claim.is_aside]
+    named = _best_for_each_error(causes)
+    in_doubt = len(named) < len(causes)
+    return Explanation(
+        findings=tuple(_completed(claim, failure) for claim in named + [c for c in claims if c.is_aside]),
+        candidates=tuple(replace(claim.lead, finding=_completed(claim, failure)) for claim in causes if in_doubt),
+        other_errors=other_errors,
+        set_aside=tuple(_completed(claim, failure) for claim in set_aside),
+    )
+
+
+def _claims(rule: Rule, failure: Failure) -> Iterator[_Claim]:
+    # People often paste a message without its type. Next to a real exception, though, such text is only talk.
+    has_exception = any(error.type and error.message for error in failure.errors)
+    for wordings, check in rule.error_checks:
+        hits = [match(error, wordings) for error in failure.errors]
+        if not has_exception and not any(hits):
+            hits = [find(failure, wordings)]
+        for hit in hits:
+            if hit and (answer := check(failure, hit)):
+                yield _Claim(rule, _as_lead(answer), error=hit.error)
+    for wordings, check in rule.warning_checks:
+        if (hit := find(failure, wordings)) and (answer := check(failure, hit)):
+            yield _Claim(rule, _as_lead(answer), warning=hit.error.message)
+    for log_check in rule.log_checks:
+        if answer := log_check(failure):
+            yield _Claim(rule, _as_lead(answer))
+
+
+def _as_lead(answer: Finding | Lead) -> Lead:
+    return answer if isinstance(answer, Lead) else Lead(answer)
+
+
+def _ranked(claims: list[_Claim]) -> list[_Claim]:
+    """One claim for each rule that is not a mere symptom: crashes, then broken numbers, then warnings."""
+    best: dict[str, _Claim] = {}
+    for claim in sorted(claims, key=lambda c: (c.error is None, c.is_aside, bool(c.warning), -c.lead.fit)):
+        best.setdefault(claim.rule.name, claim)
+    ranked: list[_Claim] = []
+    for claim in best.values():
+        if not any(above.lead.fit is Fit.CLEAR and claim.rule.name in above.rule.hides for above in ranked):
+            ranked.append(claim)
+    return ranked
+
+
+def _best_for_each_error(causes: list[_Claim]) -> list[_Claim]:
+    """The log counts as one more error. A weak claim is named only when there is no other."""
+    best: dict[RaisedError | None, _Claim] = {}
+    for claim in causes:
+        if not best or claim.lead.fit >= Fit.PROBABLE:
+            best.setdefault(claim.error, claim)
+    return list(best.values())
+
+
+def _completed(claim: _Claim, failure: Failure) -> Finding:
+    finding, rule, error = claim.lead.finding, claim.rule, claim.error
+    tried = [advice for advice in rule.avoid if isinstance(advice, Harmful) and shows(failure, advice.sign)]
+    quoted = " ".join(str(error or claim.warning).split())
+    if len(quoted) > _QUOTED_CHARACTERS:
+        quoted = quoted[:_QUOTED_CHARACTERS] + "..."
+    return replace(
+        finding,
+        rule=rule.name,
+        severity=finding.severity or rule.severity,
+        explains_crash=error is not None,
+        labels=finding.labels or _own_line(error),
+        evidence=(quoted, *finding.evidence) if quoted else finding.evidence,
+        avoid=(
+            *(f"{advice} Your paste shows that this was tried or suggested." for advice in tried),
+            *finding.avoid,
+            *(str(advice) for advice in rule.avoid if advice not in tried),
+        ),
+    )
+
+
+def _own_line(error: RaisedError | None) -> tuple[Label, ...]:
+    for frame in reversed(error.frames if error else ()):
+        if not in_library(frame.path):
+            return (Label(Site(path=frame.path, line=frame.line), "the error was raised under this line"),)
+    return ()

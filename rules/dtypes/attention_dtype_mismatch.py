@@ -1,0 +1,78 @@
+"""Attention gets its query, key, value or mask in different dtypes.
+
+## What goes wrong
+
+`scaled_dot_product_attention` needs one dtype. An fp32 rotary table or norm promotes the query and key but not the
+value. A float mask that was built in another dtype fails in the same way.
+
+## How to fix it
+
+Cast the query and key to the value's dtype just before attention. Use a boolean mask, or cast it to the query's dtype.
+
+## Sources
+
+- https://github.com/pytorch/pytorch/issues/119162
+- https://github.com/unslothai/unsloth/issues/2926
+"""
+
+from ampdoctor.model.failure import Failure
+from ampdoctor.model.finding import Finding, Fix, Severity
+from ampdoctor.rulekit import messages, remedies
+from ampdoctor.rulekit.rule import Rule
+from ampdoctor.rulekit.wordings import Hit
+
+rule = Rule(
+    name="attention-dtype-mismatch",
+    severity=Severity.ERROR,
+    page=__doc__,
+    avoid=("casting everything to fp16. A model that was pretrained in bf16 may then overflow.",),
+)
+
+QUERY_KEY_VALUE = (
+    "Expected query, key, and value to have the same dtype, but got query.dtype: {} key.dtype: {} and value.dtype: {}",
+    "Expected query, key, and value to have the same dtype",
+    "query and key must have the same dtype",
+    "query and value must have the same dtype",
+    "Query/Key/Value should ... all have the same dtype",
+)
+MASK = (
+    "to match query dtype, but got attn_mask.dtype: {} and query.dtype: {}",
+    "Expected attn_mask dtype to be bool ... to match query dtype",
+    "invalid dtype for bias - should match query's dtype",
+)
+
+
+def cast_query_and_key() -> Fix:
+    return Fix(
+        "cast query, key and value to the same dtype",
+        "Just before attention, use `query, key = query.to(value.dtype), key.to(value.dtype)`.",
+    )
+
+
+def cast_mask() -> Fix:
+    return Fix(
+        "use a boolean mask, or cast it to the same dtype as the query",
+        "Pass a `torch.bool` mask in which True means attend, or `attn_mask.to(query.dtype)` for an additive one.",
+    )
+
+
+@rule.in_paste(error=QUERY_KEY_VALUE)
+def _(failure: Failure, hit: Hit) -> Finding | None:
+    if not hit.mixes_floats:
+        return None
+    promoted = hit.dtypes[:2] == ("float32", "float32")
+    return Finding(
+        f"attention gets its query, key and value in {messages.named_dtypes(hit)}",
+        evidence=("only the query and key are fp32, which points to fp32 rotary tables or norms",) if promoted else (),
+        fixes=(
+            cast_query_and_key(),
+            remedies.enable_autocast(failure.setup, "float16" if "float16" in hit.dtypes else "bfloat16"),
+        ),
+    )
+
+
+@rule.in_paste(error=MASK)
+def _(failure: Failure, hit: Hit) -> Finding | None:
+    if not hit.mixes_floats:
+        return None
+    return Finding("the attention mask was built in another dtype than the query", fixes=(cast_mask(),))

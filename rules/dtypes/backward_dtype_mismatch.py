@@ -1,0 +1,53 @@
+"""A custom autograd Function mixes dtypes in its backward.
+
+## What goes wrong
+
+Autocast covers the forward pass only. A `torch.autograd.Function` that saved fp32 tensors gets a 16-bit gradient in
+`backward`, and the first matrix product of the two fails.
+
+## How to fix it
+
+Decorate `forward` with `@torch.amp.custom_fwd(device_type="cuda")` and `backward` with
+`@torch.amp.custom_bwd(device_type="cuda")`, so that both run in the same autocast state.
+"""
+
+from ampdoctor.model.explanation import Fit, Lead
+from ampdoctor.model.failure import Failure, in_library
+from ampdoctor.model.finding import Finding, Fix, Severity
+from ampdoctor.model.setup import Setup
+from ampdoctor.rulekit import clues, messages, remedies
+from ampdoctor.rulekit.rule import Rule
+from ampdoctor.rulekit.wordings import Hit
+
+rule = Rule(
+    name="backward-dtype-mismatch",
+    severity=Severity.ERROR,
+    page=__doc__,
+    hides=("forward-dtype-mismatch",),
+    avoid=("calling `backward()` inside autocast. It changes the dtypes of every other backward operation too.",),
+)
+
+
+def decorate(setup: Setup) -> Fix:
+    version = remedies.version_of(setup, "torch")
+    decorator = "@torch.cuda.amp.{}" if version and version < (2, 4) else '@torch.amp.{}(device_type="cuda")'
+    return Fix(
+        "run backward in the forward pass's autocast state",
+        f"Put `{decorator.format('custom_fwd')}` on `forward` and `{decorator.format('custom_bwd')}` on `backward`, "
+        "below `@staticmethod`.",
+    )
+
+
+@rule.in_paste(error=messages.OPERANDS_DIFFER)
+def _(failure: Failure, hit: Hit) -> Lead | None:
+    frame = clues.custom_backward(hit)
+    if not (frame and hit.mixes_floats):
+        return None
+    fixes = [
+        decorate(failure.setup),
+        Fix("cast inside `backward`", "Use `saved.to(grad_output.dtype)` before combining them."),
+    ]
+    if in_library(frame.path):
+        fixes.insert(0, Fix("upgrade the library that defines the Function", f"Its `backward` is in {frame.path}."))
+    finding = Finding(f"a custom `backward` combines tensors of {messages.named_dtypes(hit)}", fixes=tuple(fixes))
+    return Lead(finding, Fit.PROBABLE, "the traceback ends in the `backward` of an autograd Function")

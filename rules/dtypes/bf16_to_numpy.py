@@ -1,0 +1,42 @@
+"""A bf16 tensor is converted to NumPy, which has no such dtype.
+
+## What goes wrong
+
+`.numpy()` raises `Got unsupported ScalarType BFloat16`. It is usually in metrics, logging or `Dataset.map`, so it can
+come hours into a run.
+
+## How to fix it
+
+Convert to fp32 first: `tensor.float().cpu().numpy()`.
+
+## Sources
+
+- https://github.com/pytorch/pytorch/issues/110285
+- https://github.com/huggingface/datasets/issues/6566
+"""
+
+from ampdoctor.model.failure import Failure
+from ampdoctor.model.finding import Finding, Fix, Severity
+from ampdoctor.rulekit.rule import Rule
+from ampdoctor.rulekit.wordings import Hit
+
+rule = Rule(
+    name="bf16-to-numpy",
+    severity=Severity.ERROR,
+    page=__doc__,
+    avoid=("converting with `.half()`. bf16 values above 65504 become inf.",),
+)
+
+ERRORS = ("unsupported ScalarType BFloat16",)
+
+
+def upcast_first() -> Fix:
+    return Fix(
+        "convert to float32 before NumPy",
+        "Use `tensor.detach().float().cpu().numpy()`. If a library does the conversion, hand it `tensor.float()`.",
+    )
+
+
+@rule.in_paste(error=ERRORS)
+def _(failure: Failure, hit: Hit) -> Finding:
+    return Finding("a bf16 tensor is converted to NumPy, which has no bfloat16", fixes=(upcast_first(),))

@@ -1,0 +1,63 @@
+"""FlashAttention is given fp32 tensors.
+
+## What goes wrong
+
+Its kernels exist only for fp16 and bf16. fp32 reaches them when the model is loaded in fp32 with no precision flag, or
+when norms were upcast for k-bit training or DoRA. The warning at load time is harmless if autocast is on in training.
+
+## How to fix it
+
+Turn on mixed precision, or use `attn_implementation="sdpa"`, which takes any dtype.
+
+## Sources
+
+- https://github.com/Dao-AILab/flash-attention/issues/398
+- https://github.com/unslothai/unsloth/issues/827
+"""
+
+from ampdoctor.model.failure import Failure
+from ampdoctor.model.finding import Finding, Fix, Severity
+from ampdoctor.model.setup import Setup
+from ampdoctor.rulekit import remedies
+from ampdoctor.rulekit.rule import Rule
+from ampdoctor.rulekit.wordings import Hit
+
+rule = Rule(
+    name="flash-attention-needs-half",
+    severity=Severity.ERROR,
+    page=__doc__,
+    avoid=(
+        "loading in fp16, as the warning suggests, while also training with `fp16=True`. GradScaler refuses fp16 weights.",
+        "editing `.half()` into the library.",
+    ),
+)
+
+ERRORS = ("FlashAttention only support ... fp16 ... bf16", "FlashAttention only support fp16")
+WARNINGS = (
+    "Flash Attention ... only supports torch.float16 and torch.bfloat16 dtypes",
+    "Casting fp32 inputs back to ... for flash-attn compatibility",
+    "The input hidden states seems to be silently casted in float32",
+    "You are attempting to use Flash Attention ... without specifying a torch dtype",
+)
+
+
+def fixes(setup: Setup) -> tuple[Fix, ...]:
+    dtype = "float16" if setup.lacks_bf16 else "bfloat16"
+    sdpa = Fix("use PyTorch's own attention", 'Pass `attn_implementation="sdpa"` to `from_pretrained`.')
+    load = Fix("with adapters or for inference, load the model in 16 bits", f"Pass {remedies.load_as(setup, dtype)}.")
+    return remedies.enable_autocast(setup, dtype), load, sdpa
+
+
+@rule.in_paste(error=ERRORS)
+def _(failure: Failure, hit: Hit) -> Finding:
+    return Finding("fp32 activations reach FlashAttention, which takes only fp16 and bf16", fixes=fixes(failure.setup))
+
+
+@rule.in_paste(warning=WARNINGS)
+def _(failure: Failure, hit: Hit) -> Finding:
+    ignore = Fix("nothing, if training runs under autocast", "The warning is then harmless, and safe to ignore.")
+    return Finding(
+        "the model holds fp32 tensors, which must be cast to 16 bits before FlashAttention",
+        fixes=(ignore, *fixes(failure.setup)),
+        severity=Severity.NOTE,
+    )

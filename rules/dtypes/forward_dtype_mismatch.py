@@ -1,0 +1,79 @@
+"""An operation in the forward pass gets tensors of two floating dtypes, with autocast off.
+
+## What goes wrong
+
+Matrix products, convolutions and norms need their input and weights in one dtype, unless autocast casts them. They
+differ when fp32 data meets a 16-bit model, or when a new head, norm or adapter sits on a model of another dtype.
+DeepSpeed casts the weights but not the inputs, and `generate` often runs outside the training step's autocast.
+
+## How to fix it
+
+Run the forward pass under autocast, which in Trainer means the matching flag. Or cast at the boundary, with
+`x.to(layer.weight.dtype)`. Leave integer ids and labels alone.
+
+## Sources
+
+- https://github.com/deepspeedai/DeepSpeed/issues/550
+- https://github.com/hiyouga/LlamaFactory/issues/567
+"""
+
+from ampdoctor.model.explanation import Fit, Lead
+from ampdoctor.model.failure import Failure
+from ampdoctor.model.finding import Finding, Fix, Severity
+from ampdoctor.rulekit import clues, messages, remedies
+from ampdoctor.rulekit.rule import Rule
+from ampdoctor.rulekit.wordings import HALF, Hit
+
+rule = Rule(
+    name="forward-dtype-mismatch",
+    severity=Severity.ERROR,
+    page=__doc__,
+    avoid=(
+        remedies.AUTOCAST_ROUND_TRAINING,
+        remedies.HALVE_THE_MODEL,
+        "casting integer ids or labels along with the inputs.",
+    ),
+)
+
+PLACES = {
+    "deepspeed/runtime/engine": "DeepSpeed casts the model's weights, but not its inputs",
+    "lora_A": "it happens in a LoRA adapter, whose dtype differs from the base model's",
+    "generation/utils": "it happens in `generate`, which the training step's autocast does not cover",
+}
+
+
+def cast_input(dtype: str | None) -> Fix:
+    spelled = {
+        "float16": ", here `.half()`",
+        "bfloat16": ", here `.to(torch.bfloat16)`",
+        "float32": ", here `.float()`",
+    }
+    return Fix(
+        "cast the input to the same dtype as the layer",
+        f"Use `x = x.to(layer.weight.dtype)`{spelled.get(dtype or '', '')}, on floating inputs only. Or keep both in "
+        "float32.",
+    )
+
+
+@rule.in_paste(error=messages.OPERANDS_DIFFER)
+def _(failure: Failure, hit: Hit) -> Lead | None:
+    if not hit.mixes_floats or "float64" in hit.dtypes or clues.custom_backward(hit):
+        return None
+    setup, frames = failure.setup, hit.error.frames
+    weight = hit.dtypes[1] if hit.wording in messages.INPUT_THEN_WEIGHT else None
+    message = (
+        f"a layer with {messages.short(weight)} weights gets {messages.short(hit.dtypes[0])} input"
+        if weight
+        else f"one operation gets tensors of {messages.named_dtypes(hit)}"
+    )
+    half = next((dtype for dtype in hit.dtypes if dtype in HALF), setup.precision or "bfloat16")
+    fixes = [remedies.enable_autocast(setup, half), cast_input(weight)]
+    if clues.passes_through(frames, "generation/utils"):
+        fixes[0] = Fix(
+            "generate under autocast", f'Call `generate` inside `torch.autocast("cuda", dtype=torch.{half})`.'
+        )
+    elif clues.passes_through(frames, "deepspeed/runtime/engine", "decorate_autocast"):
+        fixes.reverse()
+    evidence = tuple(text for place, text in PLACES.items() if clues.passes_through(frames, place))
+    finding = Finding(message, evidence=evidence, fixes=tuple(fixes))
+    return Lead(finding, Fit.PROBABLE, "the traceback ends in a layer's `forward`")

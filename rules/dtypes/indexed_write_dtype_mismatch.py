@@ -1,0 +1,58 @@
+"""An indexed write copies values into a tensor of another dtype.
+
+## What goes wrong
+
+Autocast does not promote in-place writes such as `a[index] = b`, `masked_scatter` or `index_add_`. They fail when image
+features go into text embeddings, or an expert's output into a buffer, and only one side is in 16 bits.
+
+## How to fix it
+
+Cast the source on that line: `source.to(destination.dtype)`. If the line is in a library's model, upgrade it.
+
+## Sources
+
+- https://github.com/huggingface/transformers/issues/38963
+- https://github.com/open-mmlab/mmdetection3d/issues/1842
+"""
+
+from ampdoctor.model.failure import Failure, in_library
+from ampdoctor.model.finding import Finding, Fix, Severity
+from ampdoctor.rulekit import clues, messages
+from ampdoctor.rulekit.rule import Rule
+from ampdoctor.rulekit.wordings import Hit
+
+rule = Rule(
+    name="indexed-write-dtype-mismatch",
+    severity=Severity.ERROR,
+    page=__doc__,
+    avoid=("adding more autocast. It does not apply to in-place writes.",),
+)
+
+ERRORS = (
+    "Index put requires the source and destination dtypes match, got {} for the destination and {} for the source",
+    "expected self and source to have same dtypes but got {} and {}",
+    "self ({}) and source ({}) must have the same scalar type",
+    "self and source expected to have the same dtype, but got (self) {} and (source) {}",
+    "Index put requires the source and destination dtypes match",
+    "expected self and source to have same dtypes",
+)
+# It names no dtypes, and is as often about integers.
+SCATTER = ("Expected self.dtype to be equal to src.dtype",)
+
+
+def cast_source() -> Fix:
+    return Fix(
+        "cast the source to the same dtype as the destination", "On that line, write `source.to(destination.dtype)`."
+    )
+
+
+@rule.in_paste(error=ERRORS + SCATTER)
+def _(failure: Failure, hit: Hit) -> Finding | None:
+    if not hit.mixes_floats or (
+        hit.wording in SCATTER and not (failure.setup.precision or clues.mentions(failure, "autocast"))
+    ):
+        return None
+    fixes = [cast_source()]
+    if hit.error.frames and in_library(hit.error.frames[-1].path):
+        fixes.append(Fix("upgrade the library that holds the model", "A newer model file may already have the cast."))
+    return Finding(f"an indexed write mixes {messages.named_dtypes(hit)}", fixes=tuple(fixes))

@@ -1,0 +1,84 @@
+"""An operation has no 16-bit implementation.
+
+## What goes wrong
+
+FFTs, most linear algebra and many custom CUDA extensions exist only for fp32 and fp64. They fail when autocast or a
+16-bit model hands them fp16 or bf16.
+
+## How to fix it
+
+Run that operation in fp32 with autocast off. For an autograd Function, use
+`@torch.amp.custom_fwd(device_type="cuda", cast_inputs=torch.float32)`.
+
+## Sources
+
+- https://github.com/IDEA-Research/DINO/issues/59
+- https://github.com/pytorch/pytorch/issues/46178
+"""
+
+from ampdoctor.model.explanation import Fit, Lead
+from ampdoctor.model.failure import Failure
+from ampdoctor.model.finding import Finding, Fix, Severity
+from ampdoctor.rulekit import clues, messages, remedies
+from ampdoctor.rulekit.rule import Rule
+from ampdoctor.rulekit.wordings import HALF, Hit
+
+rule = Rule(
+    name="missing-half-kernel",
+    severity=Severity.ERROR,
+    page=__doc__,
+    avoid=(
+        "calling `.float()` with autocast still on. It may cast the tensor back.",
+        "only widening the extension's C++ dispatch macro. That moves the error into the kernel.",
+    ),
+)
+
+ERRORS = (
+    *messages.NO_KERNEL,
+    "cuFFT doesn't support tensor of type: {}",
+    "MKL FFT doesn't support tensors of type: {}",
+    "Unsupported dtype {}",
+    "Low precision dtypes not supported. Got {}",
+    "input tensor must be either float or double dtype",
+    "cuFFT only supports dimensions whose sizes are powers of two when computing in half precision",
+)
+
+
+def fixes(operation: str) -> tuple[Fix, ...]:
+    decorate = Fix(
+        "for a custom autograd Function, cast its inputs",
+        'Put `@torch.amp.custom_fwd(device_type="cuda", cast_inputs=torch.float32)` on `forward`, and '
+        '`@torch.amp.custom_bwd(device_type="cuda")` on `backward`.',
+    )
+    return remedies.compute_in_fp32(operation), decorate
+
+
+@rule.in_paste(error=ERRORS)
+def _(failure: Failure, hit: Hit) -> Lead | None:
+    if not HALF.issuperset(hit.dtypes) or not (hit.dtypes or "half" in hit.wording or failure.setup.precision):
+        return None
+    name = messages.kernel_name(hit) if hit.wording in messages.NO_KERNEL else ""
+    # The first is the scaler's kernel. The second dispatches on the labels' dtype.
+    if "unscale" in name or (name.startswith("nll") and name.endswith("index")):
+        return None
+    operation = f"`{name}`" if name else "the operation"
+    dtype = messages.short(hit.dtypes[0]) if hit.dtypes else "16-bit"
+    finding = Finding(f"{operation} has no {dtype} kernel for this input", fixes=fixes(operation))
+    return Lead(finding, Fit.PROBABLE, "it fails with the tensors on a GPU too")
+
+
+@rule.in_paste(error=(messages.EXPECTED_SCALAR_TYPE,))
+def _(failure: Failure, hit: Hit) -> Lead | None:
+    frames = hit.error.frames
+    in_extension = (
+        len(frames) > 1
+        and frames[-1].function == "forward"
+        and clues.passes_through(frames[-2:-1], ".apply(", "torch/autograd/function.py")
+        and clues.passes_through(
+            frames[-1:], "_C.", "_ext", "ext_module", "cuda", "_forward(", ".forward(", "_wrapper("
+        )
+    )
+    if not (in_extension and hit.mixes_floats and HALF.intersection(hit.dtypes)):
+        return None
+    finding = Finding("a compiled extension takes only fp32, and is given 16-bit tensors", fixes=fixes("the extension"))
+    return Lead(finding, Fit.CLEAR, "the last frame calls into a compiled extension")

@@ -1,0 +1,64 @@
+"""A parameter, its gradient and its optimizer state no longer share a dtype.
+
+## What goes wrong
+
+The optimizer keeps state in the dtype that a parameter had at its first step. Casting the model later, evaluating under
+FSDP or resuming in another precision leaves them apart. One of the messages is just as often about devices.
+
+## How to fix it
+
+Cast and move the model before building the optimizer, and resume in the precision that saved the checkpoint.
+
+## Sources
+
+- https://github.com/pytorch/pytorch/issues/127197
+- https://github.com/huggingface/transformers/issues/34730
+"""
+
+from ampdoctor.model.failure import Failure
+from ampdoctor.model.finding import Finding, Fix, Severity
+from ampdoctor.rulekit import clues, messages, remedies
+from ampdoctor.rulekit.rule import Rule
+from ampdoctor.rulekit.wordings import Hit
+
+rule = Rule(
+    name="optimizer-state-dtype-mismatch",
+    severity=Severity.ERROR,
+    page=__doc__,
+    hides=("forward-dtype-mismatch",),
+    avoid=(remedies.CAST_GRADIENTS,),
+)
+
+DEVICE_OR_DTYPE = (
+    "Tensors of the same index must be on the same device and the same dtype",
+    "params, grads, exp_avgs, and exp_avg_sqs must have same dtype, device, and layout",
+)
+LERP = ("expected dtype {} for `end` but got dtype {}",)
+
+
+def cast_first() -> Fix:
+    return Fix(
+        "cast the model before building the optimizer",
+        "Do every `.to(dtype)` and `.to(device)` first, and none after the first step. When resuming, load the model "
+        "in the same dtype as the saved optimizer state.",
+    )
+
+
+@rule.in_paste(error=DEVICE_OR_DTYPE + LERP + messages.OPERANDS_DIFFER)
+def _(failure: Failure, hit: Hit) -> Finding | None:
+    frames = hit.error.frames
+    in_optimizer = clues.passes_through(frames[-1:], "/optim/", "exp_avg")
+    if not hit.mixes_floats or not (
+        in_optimizer or hit.wording in DEVICE_OR_DTYPE or (hit.wording in LERP and not frames)
+    ):
+        return None
+    compare = Fix(
+        "find the parameter that differs",
+        'Before the step, print `p.dtype`, `p.grad.dtype` and `optimizer.state[p]["exp_avg"].dtype` for each '
+        "parameter, and their devices.",
+    )
+    return Finding(
+        "a parameter, its gradient and its optimizer state differ in dtype" + ("" if hit.dtypes else " or device"),
+        evidence=() if hit.dtypes else ("this message does not say which: if the dtypes agree, it is a device error",),
+        fixes=(cast_first(), compare),
+    )

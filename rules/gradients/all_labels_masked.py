@@ -1,0 +1,76 @@
+"""Every label in a batch is -100, so there is nothing to learn from.
+
+## What goes wrong
+
+Truncation that cuts off the answer, or a response template that is never found, masks every token. The mean over no
+tokens is NaN, or is logged as 0, and the gradients are zero. It looks like a precision fault, but is the same in fp32.
+
+## How to fix it
+
+Raise `max_length`, correct the template, or filter out rows that have no label left.
+
+## Sources
+
+- https://github.com/huggingface/trl/issues/1053
+- https://github.com/huggingface/trl/issues/6668
+"""
+
+from math import isfinite
+
+from ampdoctor.model.explanation import Fit, Lead
+from ampdoctor.model.failure import Failure
+from ampdoctor.model.finding import Finding, Fix, Severity
+from ampdoctor.rulekit import clues, losses, remedies
+from ampdoctor.rulekit.rule import Rule
+from ampdoctor.rulekit.wordings import Hit, find
+
+rule = Rule(
+    name="all-labels-masked",
+    severity=Severity.ERROR,
+    page=__doc__,
+    hides=("nonfinite-loss", "fp16-forward-overflow", "fp16-adam-underflow"),
+    avoid=("changing the precision or the learning rate. The result is the same in fp32.",),
+)
+
+WARNINGS = (
+    "Could not find response key",
+    "This instance will be ignored in loss calculation",
+    "All labels in your dataset are -100",
+)
+TELL = "`(batch['labels'] != -100).sum()` is 0 for some batch, and fp32 fails in the same way"
+
+
+def keep_some_labels() -> Fix:
+    return Fix(
+        "leave some labels unmasked in every row",
+        "Raise `max_length` so that truncation keeps the answer, check that the response template matches the "
+        "tokenized text, and filter out rows whose labels are all -100.",
+    )
+
+
+@rule.in_paste(error=WARNINGS[2:], warning=WARNINGS)
+def _(failure: Failure, hit: Hit) -> Lead:
+    return Lead(Finding("some rows have every label masked as -100", fixes=(keep_some_labels(),)), tell=TELL)
+
+
+@rule.in_log
+def _(failure: Failure) -> Lead | None:
+    symptom, log = losses.loss_symptom(failure), failure.log
+    if not symptom:
+        return None
+    if losses.gradients_are_zero(log) or find(failure, WARNINGS):
+        fit = Fit.CLEAR
+    elif log.grad_norm and not isfinite(log.grad_norm[-1]):
+        return None
+    elif (losses.only_evaluation_is_nan(log) and not clues.uses_fp16(failure)) or clues.mentions(
+        failure, "response_template", "CompletionOnly", "completion_only_loss", "train_on_responses_only"
+    ) or clues.shows(failure, r"-100\b"):
+        fit = Fit.PROBABLE
+    else:
+        fit = Fit.POSSIBLE if losses.only_evaluation_is_nan(log) else Fit.REMOTE
+    finding = Finding(
+        f"{symptom}, probably because every label in a batch is -100",
+        evidence=("the gradient norm is exactly 0",) if losses.gradients_are_zero(log) else (),
+        fixes=(keep_some_labels(), remedies.find_first_nonfinite(failure.setup)),
+    )
+    return Lead(finding, fit, TELL)

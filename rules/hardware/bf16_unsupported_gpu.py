@@ -1,0 +1,74 @@
+"""bf16 is asked for on a machine that does not have it.
+
+## What goes wrong
+
+bf16 needs an Ampere or newer NVIDIA GPU (compute capability 8.0). A T4, V100 or P100 refuses it or emulates it slowly,
+and the same errors appear when no GPU is visible. TRL turns bf16 on unless `fp16` is set, so you may never have asked.
+
+## How to fix it
+
+Set `bf16=False` and `fp16=True`, with the trainable weights in fp32. If the GPU should have bf16, repair CUDA.
+
+## Sources
+
+- https://github.com/lm-sys/FastChat/issues/399
+- https://github.com/unslothai/unsloth/issues/2783
+"""
+
+from ampdoctor.model.failure import Failure
+from ampdoctor.model.finding import Finding, Fix, Severity
+from ampdoctor.rulekit import clues, remedies
+from ampdoctor.rulekit.rule import Harmful, Rule
+from ampdoctor.rulekit.wordings import Hit
+
+rule = Rule(
+    name="bf16-unsupported-gpu",
+    severity=Severity.ERROR,
+    page=__doc__,
+    avoid=(
+        Harmful(
+            "trusting `torch.cuda.is_bf16_supported()`. It counts emulation, unless given `including_emulation=False`.",
+            sign=r"is_bf16_supported\(\)",
+        ),
+        "changing only the DeepSpeed JSON. The training arguments must agree with it.",
+    ),
+)
+
+ERRORS = (
+    "You need to assign use_cpu if you want to train the model on CPU",
+    "Your setup doesn't support bf16",
+    "Current CUDA Device does not support bfloat16",
+    "bf16 mixed precision requires ... a supported device",
+    "Type bf16 is not supported on your device",
+    "Feature ... bf16 ... requires .target sm_80 or higher",
+    "Bfloat16 is only supported on GPUs with compute capability of at least 8.0",
+    "bf16 is only supported on A100+ GPUs",
+    "BFloat16 is not supported on MPS",
+)
+WARNINGS = ("does not support bfloat16 compilation natively",)
+
+
+def use_cpu() -> Fix:
+    return Fix("to train on the CPU, say so", "Set `use_cpu=True`, or `bf16=False`.")
+
+
+@rule.in_paste(error=ERRORS, warning=WARNINGS)
+def _(failure: Failure, hit: Hit) -> Finding:
+    setup = failure.setup
+    # transformers adds the sentence about Ampere only when it can see a GPU.
+    no_gpu = clues.cuda_is_missing(failure) or (
+        hit.wording == ERRORS[0] and "Ampere" not in hit.error.message and not setup.lacks_bf16
+    )
+    if no_gpu or (setup.capability and not setup.lacks_bf16):
+        message = "bf16 is on, but torch seems to see no GPU that has it"
+        fixes = [remedies.repair_cuda(), use_cpu(), remedies.switch_to_fp16(setup)]
+    else:
+        message = f"bf16 is on, but {f'the {setup.gpu}' if setup.gpu else 'this device'} does not support it"
+        fixes = [remedies.switch_to_fp16(setup), remedies.train_in_fp32(setup)]
+        fixes += [] if setup.lacks_bf16 else [remedies.repair_cuda()]
+    return Finding(
+        message,
+        evidence=("TRL turns bf16 on unless you set `fp16=True` or `bf16=False`",) if setup.framework == "trl" else (),
+        fixes=tuple(fixes),
+        severity=Severity.WARNING if hit.wording in WARNINGS else None,
+    )

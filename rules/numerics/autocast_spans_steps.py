@@ -1,0 +1,81 @@
+"""One autocast region spans several optimizer steps, so the model computes with stale weights.
+
+## What goes wrong
+
+Autocast caches its 16-bit copy of each weight until the outermost region ends. Round a whole loop or `trainer.train()`,
+the optimizer updates the fp32 weights while the forward pass keeps using the first copies, and the loss does not fall.
+Older torch also cached copies made under `no_grad`, which gives `element 0 of tensors does not require grad`.
+
+## How to fix it
+
+Wrap only the forward pass and the loss. With Trainer, remove the wrapper and set `bf16=True` or `fp16=True`.
+`cache_enabled=False` also works.
+
+## Sources
+
+- https://github.com/pytorch/pytorch/pull/165068
+- https://github.com/pytorch/pytorch/pull/113685
+"""
+
+from ampdoctor.model.explanation import Fit, Lead
+from ampdoctor.model.failure import Failure
+from ampdoctor.model.finding import Finding, Fix, Severity
+from ampdoctor.model.setup import Setup
+from ampdoctor.rulekit import clues, losses, messages, remedies
+from ampdoctor.rulekit.rule import Rule
+from ampdoctor.rulekit.wordings import Hit
+
+rule = Rule(
+    name="autocast-spans-steps",
+    severity=Severity.ERROR,
+    page=__doc__,
+    avoid=("raising the learning rate. The forward pass does not see the updates at all.",),
+)
+
+
+def narrow_autocast(setup: Setup) -> Fix:
+    dtype = "float16" if setup.lacks_bf16 else setup.precision or "bfloat16"
+    return Fix(
+        "autocast only the forward pass and the loss",
+        f"Remove the outer `torch.autocast`, and use {remedies.precision_setting(setup, dtype)}.",
+    )
+
+
+def disable_cache() -> Fix:
+    return Fix("switch autocast's weight cache off", "Pass `cache_enabled=False` to `torch.autocast`.")
+
+
+def wraps_training(failure: Failure) -> bool:
+    return clues.shows(failure, remedies.AUTOCAST_ROUND_TRAINING.sign) and not clues.mentions(
+        failure, "cache_enabled=False"
+    )
+
+
+@rule.in_paste(error=messages.NO_GRAD_FN)
+def _(failure: Failure, hit: Hit) -> Lead | None:
+    if not (wraps_training(failure) or (clues.mentions(failure, "autocast(") and clues.mentions(failure, "no_grad()"))):
+        return None
+    finding = Finding(
+        "autocast reuses weight copies that it cached under `no_grad`",
+        fixes=(narrow_autocast(failure.setup), disable_cache()),
+    )
+    return Lead(finding, Fit.PROBABLE, "a `no_grad` forward pass runs earlier in the same autocast region")
+
+
+@rule.in_log
+def _(failure: Failure) -> Lead | None:
+    constant = losses.loss_is_constant(failure.log)
+    if not clues.mentions(failure, "autocast") or losses.gradients_are_zero(failure.log):
+        return None
+    if wraps_training(failure) and not failure.errors:
+        fit = Fit.PROBABLE if constant else Fit.REMOTE
+    elif constant:
+        fit = Fit.POSSIBLE
+    else:
+        return None
+    finding = Finding(
+        "one autocast region seems to span many steps, so the forward pass keeps using the first weights",
+        evidence=(f"the loss stays at {failure.log.loss[0]:g}",) if constant else (),
+        fixes=(narrow_autocast(failure.setup), disable_cache()),
+    )
+    return Lead(finding, fit, "the optimizer steps inside the `with torch.autocast` block")

@@ -1,0 +1,60 @@
+"""Adam updates fp16 weights directly, and divides by zero.
+
+## What goes wrong
+
+Adam's state has the weights' dtype. In fp16 its `eps` of 1e-8 and most squared gradients round to zero, so the update is
+inf or NaN. The first loss is finite and the next is NaN; with fused Adam the loss explodes a few steps later.
+
+## How to fix it
+
+Keep the trainable weights in fp32 and use autocast for speed. A larger `eps` is a stopgap.
+
+## Sources
+
+- https://discuss.pytorch.org/t/adam-half-precision-nans/1765
+"""
+
+from math import isfinite
+
+from ampdoctor.model.explanation import Fit, Lead
+from ampdoctor.model.failure import Failure
+from ampdoctor.model.finding import Finding, Fix, Severity
+from ampdoctor.rulekit import clues, losses, remedies
+from ampdoctor.rulekit.rule import Rule
+
+rule = Rule(
+    name="fp16-adam-underflow",
+    severity=Severity.ERROR,
+    page=__doc__,
+    hides=("nonfinite-loss", "fp16-forward-overflow"),
+    avoid=("raising `eps` when the weights are already fp32. It only slows learning.",),
+)
+
+
+def raise_eps() -> Fix:
+    return Fix("as a stopgap, raise Adam's `eps`", "`eps=1e-4` survives in fp16, but changes the updates.", unsafe=True)
+
+
+@rule.in_log
+def _(failure: Failure) -> Lead | None:
+    setup, loss = failure.setup, failure.log.loss
+    if not losses.loss_symptom(failure) or setup.precision == "bfloat16" or failure.log.skips:
+        return None
+    finite_steps = next((step for step, value in enumerate(loss) if not isfinite(value) or value == 0), None)
+    if loss and (not finite_steps or finite_steps > 5):
+        return None
+    half_weights = clues.stores_fp16_weights(failure) or clues.shows(
+        failure, r"\.half\(\)|(?:pure|full|in) (?:fp16|half|float16)"
+    )
+    scaled = clues.mentions(failure, "GradScaler(", "scaler.step", "fp16=True", "16-mixed")
+    if half_weights and not scaled and (finite_steps or clues.shows(failure, r"adam")):
+        fit = Fit.CLEAR if clues.shows(failure, r"adam") and finite_steps else Fit.PROBABLE
+    elif finite_steps == 1 and not scaled:
+        fit = Fit.REMOTE
+    else:
+        return None
+    finding = Finding(
+        "the loss breaks after the first updates, as it does when Adam updates fp16 weights",
+        fixes=(*remedies.fp32_master_weights(setup), raise_eps()),
+    )
+    return Lead(finding, fit, "the trainable weights are stored in fp16, and SGD does not fail")

@@ -1,0 +1,99 @@
+"""The loss or the gradients are NaN or inf, and the cause is not known.
+
+## What goes wrong
+
+This is a symptom. Its causes include fp16 overflow, Adam on fp16 weights, 8-bit training, labels that are all masked,
+bad data and divergence. Trainer hides it: `logging_nan_inf_filter` replaces a NaN loss, so the log shows 0.0. In
+generation it shows as a probability tensor that contains `inf` or `nan`.
+
+## How to fix it
+
+Set `logging_nan_inf_filter=False` and find the first tensor that is not finite. On fp16, try bf16.
+
+## Sources
+
+- https://github.com/hiyouga/LlamaFactory/issues/7263
+- https://github.com/huggingface/trl/issues/1199
+"""
+
+from ampdoctor.model.explanation import Fit, Lead
+from ampdoctor.model.failure import Failure
+from ampdoctor.model.finding import Finding, Fix, Severity
+from ampdoctor.model.setup import Setup
+from ampdoctor.rulekit import clues, losses, messages, remedies
+from ampdoctor.rulekit.rule import Harmful, Rule
+from ampdoctor.rulekit.wordings import Hit
+
+rule = Rule(
+    name="nonfinite-loss",
+    severity=Severity.ERROR,
+    page=__doc__,
+    avoid=(
+        "reading a loss of 0.0 as convergence.",
+        Harmful(
+            "setting `do_sample=False` to get past a sampling error. The logits are still NaN.",
+            sign=r"do_sample\s?=\s?false",
+        ),
+    ),
+)
+
+WHILE_SAMPLING = ("probability tensor contains either `inf`, `nan` or element < 0",)
+STOPPED_BY_A_GUARD = (
+    "Loss is nan",
+    "Loss is inf",
+    "NaN loss",
+    "loss became infinite or NaN",
+    "NaN detected in loss",
+    "non-finite loss",
+    "gradients from `parameters` is non-finite, so it cannot be clipped",
+    "gradients are Nan/Inf",
+)
+TELL = "it also happens in fp32, which points to the data or the learning rate"
+
+
+def fixes(setup: Setup) -> tuple[Fix, ...]:
+    other_precision = () if setup.precision == "bfloat16" else remedies.bf16_if_supported(setup)
+    return remedies.find_first_nonfinite(setup), *other_precision, remedies.train_in_fp32(setup)
+
+
+@rule.in_paste(error=WHILE_SAMPLING, warning=WHILE_SAMPLING)
+def _(failure: Failure, hit: Hit) -> Lead:
+    setup = failure.setup
+    dtype = "float32" if setup.lacks_bf16 or setup.precision == "bfloat16" else "bfloat16"
+    reload = Fix(
+        f"if the model is in fp16, load it in {messages.short(dtype)}", f"Pass {remedies.load_as(setup, dtype)}."
+    )
+    finding = Finding(
+        "the logits are already NaN or inf when a token is sampled",
+        evidence=("if it fails only in batches, or only `reward_std` is NaN, look at padding or rewards instead",),
+        fixes=(remedies.find_first_nonfinite(setup), reload),
+    )
+    return Lead(finding, Fit.PROBABLE, TELL)
+
+
+@rule.in_paste(error=STOPPED_BY_A_GUARD)
+def _(failure: Failure, hit: Hit) -> Lead | None:
+    if not hit.error.type:
+        return None
+    finding = Finding("training stopped on a loss or gradient that is not finite", fixes=fixes(failure.setup))
+    return Lead(finding, Fit.PROBABLE, TELL)
+
+
+@rule.in_paste(error=messages.ANOMALY)
+def _(failure: Failure, hit: Hit) -> Lead | None:
+    if hit.error.frames and not (
+        failure.setup.precision or clues.uses_fp16(failure) or clues.mentions(failure, "autocast")
+    ):
+        return None
+    finding = Finding("anomaly detection found NaN in a gradient", fixes=fixes(failure.setup))
+    return Lead(finding, Fit.POSSIBLE, "the loss or the gradients stay NaN with anomaly detection off")
+
+
+@rule.in_log
+def _(failure: Failure) -> Lead | None:
+    symptom = losses.loss_symptom(failure)
+    if not symptom and losses.gradients_stay_nonfinite(failure.log):
+        symptom = "the gradient norm stays non-finite"
+    if not symptom:
+        return None
+    return Lead(Finding(symptom, fixes=fixes(failure.setup)), Fit.PLAUSIBLE, TELL)

@@ -1,0 +1,60 @@
+"""An old bitsandbytes mixes dtypes in its 8-bit backward.
+
+## What goes wrong
+
+On GPUs without int8 tensor cores, such as the V100 and P40, bitsandbytes of 2023 took a fallback path that multiplied an
+fp16 gradient by an fp32 weight. The same script ran on a T4. Current releases cast the gradient first.
+
+## How to fix it
+
+Upgrade bitsandbytes, or use 4-bit or unquantized LoRA. This rests on the source and on reporters, not on a maintainer.
+
+## Sources
+
+- https://github.com/bitsandbytes-foundation/bitsandbytes/issues/240
+- https://github.com/tloen/alpaca-lora/issues/203
+"""
+
+from ampdoctor.model.explanation import Fit, Lead
+from ampdoctor.model.failure import Failure
+from ampdoctor.model.finding import Finding, Fix, Severity
+from ampdoctor.rulekit import clues, messages, remedies
+from ampdoctor.rulekit.rule import Rule
+from ampdoctor.rulekit.wordings import Hit
+
+rule = Rule(
+    name="int8-backward-dtype-mismatch",
+    severity=Severity.ERROR,
+    page=__doc__,
+    hides=("backward-dtype-mismatch", "forward-dtype-mismatch", "int8-instability"),
+    avoid=(
+        remedies.AUTOCAST_ROUND_TRAINING,
+        "setting `fp16=False`. Reporters then got a loss that oscillates or is 0.",
+    ),
+)
+
+
+def fixes() -> tuple[Fix, ...]:
+    upgrade = Fix("upgrade bitsandbytes", "Run `pip install -U bitsandbytes`. Current releases cast the gradient.")
+    return upgrade, remedies.leave_8bit()
+
+
+@rule.in_paste(error=messages.OPERANDS_DIFFER)
+def _(failure: Failure, hit: Hit) -> Lead | None:
+    setup, frames = failure.setup, hit.error.frames
+    if not hit.mixes_floats or "float64" in hit.dtypes or setup.quantization == "4bit":
+        return None
+    backward = clues.custom_backward(hit)
+    old_gpu = (setup.capability or (9, 0)) < (7, 5) or clues.mentions(failure, "nocublaslt")
+    if backward and "bitsandbytes" in backward.path:
+        fit = Fit.CLEAR
+    elif setup.quantization == "8bit" and (not frames or clues.raised_by_autograd(hit)):
+        fit = Fit.CLEAR if old_gpu else Fit.POSSIBLE
+    else:
+        return None
+    finding = Finding(
+        f"bitsandbytes mixes {messages.named_dtypes(hit)} in its 8-bit backward",
+        evidence=("this GPU has no int8 tensor cores, so bitsandbytes takes its fallback path",) if old_gpu else (),
+        fixes=fixes(),
+    )
+    return Lead(finding, fit, "the traceback ends in `backward` in bitsandbytes/autograd/_functions.py")

@@ -1,0 +1,58 @@
+"""A packed integer weight is asked to require a gradient.
+
+## What goes wrong
+
+Quantized weights are stored as integers, which cannot have gradients. Unfreezing every parameter raises an error, and so
+does FSDP when 4-bit storage is left as `uint8`. On an ordinary integer tensor, such as labels, the same message is not
+about precision.
+
+## How to fix it
+
+Leave the quantized weights frozen and train adapters. Under FSDP, set `bnb_4bit_quant_storage` to the model's dtype.
+
+## Sources
+
+- https://github.com/bitsandbytes-foundation/bitsandbytes/issues/1232
+- https://github.com/haotian-liu/LLaVA/issues/783
+"""
+
+from ampdoctor.model.failure import Failure
+from ampdoctor.model.finding import Finding, Fix, Severity
+from ampdoctor.rulekit import clues, remedies
+from ampdoctor.rulekit.rule import Rule
+from ampdoctor.rulekit.wordings import Hit
+
+rule = Rule(
+    name="quantized-weight-requires-grad",
+    severity=Severity.ERROR,
+    page=__doc__,
+    avoid=("casting the packed weights to float. Their bytes are codes, not values.",),
+)
+
+ERRORS = ("only Tensors of floating point ... dtype can require gradients",)
+
+
+def skip_packed_weights() -> Fix:
+    return Fix("unfreeze only floating parameters", "Guard the assignment with `if param.is_floating_point():`.")
+
+
+@rule.in_paste(error=ERRORS)
+def _(failure: Failure, hit: Hit) -> Finding | None:
+    setup, frames = failure.setup, hit.error.frames
+    on_weights = clues.passes_through(
+        frames, "param", "p.requires_grad", "weight", "model.requires_grad_", "/peft/", "fsdp", "quant"
+    )
+    if frames and not (on_weights or setup.quantization):
+        return None
+    if not setup.quantization and clues.shows(failure, r"(?:label|target|input_ids|tensor\()[^\n]{0,60}requires_grad"):
+        return None
+    fixes = [remedies.train_adapters(setup), skip_packed_weights()]
+    if clues.mentions(failure, "fsdp") or clues.passes_through(frames, "fsdp"):
+        fixes.insert(0, remedies.float_quant_storage(setup))
+    return Finding(
+        "a quantized weight, which is stored as integers, is being unfrozen",
+        evidence=()
+        if setup.quantization
+        else ("if the model is not quantized, this is an integer tensor and no precision problem",),
+        fixes=tuple(fixes),
+    )

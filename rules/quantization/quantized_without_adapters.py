@@ -1,0 +1,64 @@
+"""A quantized model is trained with no adapters.
+
+## What goes wrong
+
+Packed 4-bit and 8-bit weights cannot take a gradient update. Trainer refuses such a model, also when the adapters were
+merged away or come from a library other than peft. A hand-written loop trains only the 16-bit leftovers, and usually
+fails in the scaler.
+
+## How to fix it
+
+Attach LoRA adapters with `get_peft_model`, or load the model unquantized.
+
+## Sources
+
+- https://github.com/unslothai/unsloth/issues/241
+- https://github.com/AGI-Edgerunners/LLM-Adapters/issues/55
+"""
+
+from ampdoctor.model.failure import Failure
+from ampdoctor.model.finding import Finding, Fix, Severity
+from ampdoctor.rulekit import clues, remedies
+from ampdoctor.rulekit.rule import Harmful, Rule
+from ampdoctor.rulekit.wordings import Hit
+
+rule = Rule(
+    name="quantized-without-adapters",
+    severity=Severity.ERROR,
+    page=__doc__,
+    avoid=(
+        Harmful(
+            "clearing `is_quantized` to get past the check. The packed weights still cannot train.",
+            sign=r"is_(?:quantized|loaded_in_\dbit)\s?=\s?false|_hf_peft_config_loaded\s?=\s?true",
+        ),
+    ),
+)
+
+NO_ADAPTERS = ("You cannot perform fine-tuning on purely quantized models",)
+METHOD_CANNOT_TRAIN = ("but that quantization method do ... not support training",)
+
+
+def load_unquantized() -> Fix:
+    return Fix(
+        "load the model unquantized",
+        "Remove `quantization_config`, `load_in_4bit` and `load_in_8bit`, and start from an unquantized checkpoint.",
+        unsafe=True,
+    )
+
+
+@rule.in_paste(error=NO_ADAPTERS)
+def _(failure: Failure, hit: Hit) -> Finding:
+    merged = clues.mentions(failure, "merge_and_unload")
+    return Finding(
+        "the model is quantized and has no trainable adapters",
+        evidence=("`merge_and_unload` removes the adapters: merge after training",) if merged else (),
+        fixes=(remedies.train_adapters(failure.setup), load_unquantized()),
+    )
+
+
+@rule.in_paste(error=METHOD_CANNOT_TRAIN)
+def _(failure: Failure, hit: Hit) -> Finding:
+    return Finding(
+        "the checkpoint is quantized with a method that cannot be trained; bitsandbytes with adapters can",
+        fixes=(load_unquantized(), remedies.train_adapters(failure.setup)),
+    )

@@ -1,0 +1,67 @@
+"""A trainable parameter is stored in fp16, and GradScaler refuses fp16 gradients.
+
+## What goes wrong
+
+fp16 mixed precision computes in 16 bits but updates fp32 weights. A gradient has its parameter's dtype, and unscaling
+an fp16 gradient would round its small values to zero, so the scaler raises `Attempting to unscale FP16 gradients`.
+
+The usual routes are an fp16 checkpoint (transformers 5 loads the checkpoint's dtype by default), `.half()`, adapters
+or `modules_to_save` on an fp16 base, and a quantized model whose norms and embeddings were left trainable.
+
+## How to fix it
+
+Keep every trainable parameter in fp32; frozen ones may stay in fp16. With a quantized model, freeze it and train
+adapters. On an Ampere or newer GPU, bf16 needs no scaler at all.
+
+## Sources
+
+- https://github.com/huggingface/peft/pull/1706
+- https://github.com/huggingface/peft/issues/341
+"""
+
+from ampdoctor.model.failure import Failure
+from ampdoctor.model.finding import Finding, Fix, Severity
+from ampdoctor.model.setup import Setup
+from ampdoctor.rulekit import clues, messages, remedies
+from ampdoctor.rulekit.rule import Harmful, Rule
+from ampdoctor.rulekit.wordings import Hit
+
+rule = Rule(
+    name="fp16-params-with-scaler",
+    severity=Severity.ERROR,
+    page=__doc__,
+    hides=("nonfinite-loss", "fp16-adam-underflow"),
+    avoid=(
+        Harmful(
+            "setting `fp16=False` alone. The error goes away, and Adam then turns the fp16 weights into NaN.",
+            sign=r"(?:tried|setting|if i set) `?fp16\s?=\s?false",
+        ),
+        Harmful(
+            "patching `allow_fp16=True` into the scaler. It then unscales in fp16, and small gradients vanish.",
+            sign=r"allow_fp16\s?=\s?true",
+        ),
+        remedies.CAST_GRADIENTS,
+    ),
+)
+
+
+def fixes(setup: Setup) -> tuple[Fix, ...]:
+    return *remedies.fp32_master_weights(setup), *remedies.bf16_if_supported(setup)
+
+
+@rule.in_paste(error=messages.UNSCALE_FP16)
+def _(failure: Failure, hit: Hit) -> Finding:
+    evidence = []
+    if failure.setup.quantization and not failure.setup.adapters:
+        evidence.append(
+            "the model is quantized and no adapters show, so its fp16 norms and embeddings are being trained"
+        )
+    if clues.mentions(failure, "modules_to_save"):
+        evidence.append("`modules_to_save` trains copies of those modules in the base model's dtype")
+    if len(failure.log.loss) > 1 or clues.mentions(failure, "resume_from_checkpoint=True", "--resume"):
+        evidence.append("if it trained at first, look for a later cast: in validation, in saving or on resuming")
+    return Finding(
+        "some trainable parameters are fp16, and GradScaler refuses fp16 gradients",
+        evidence=tuple(evidence),
+        fixes=fixes(failure.setup),
+    )

@@ -1,0 +1,50 @@
+"""Lightning's mixed precision cannot clip for a fused optimizer, nor drive LBFGS.
+
+## What goes wrong
+
+A fused optimizer unscales its gradients inside its own step, so Lightning has no moment at which to clip them, and
+refuses `gradient_clip_val` with `fused=True`. Some versions refuse it under `bf16-mixed` too. LBFGS evaluates its
+closure several times in a step, which a scaler cannot follow.
+
+## How to fix it
+
+Pass `fused=False` to the optimizer, or drop automatic clipping. Use LBFGS without loss scaling.
+
+## Sources
+
+- https://github.com/Lightning-AI/pytorch-lightning/pull/15555
+- https://github.com/Lightning-AI/pytorch-lightning/issues/21435
+"""
+
+from ampdoctor.model.failure import Failure
+from ampdoctor.model.finding import Finding, Fix, Severity
+from ampdoctor.rulekit.rule import Rule
+from ampdoctor.rulekit.wordings import Hit
+
+rule = Rule(
+    name="fused-optimizer-clipping",
+    severity=Severity.ERROR,
+    page=__doc__,
+    avoid=("unscaling by hand before the step. Older versions then unscale twice.",),
+)
+
+CLIPPING = (
+    "does not allow for gradient clipping because it performs unscaling of gradients internally",
+    "does not allow for gradient clipping",
+)
+LBFGS = ("AMP and the LBFGS optimizer are not compatible",)
+
+
+def unfuse() -> Fix:
+    return Fix("use the unfused optimizer", "Pass `fused=False` to the optimizer, or remove `gradient_clip_val`.")
+
+
+@rule.in_paste(error=CLIPPING)
+def _(failure: Failure, hit: Hit) -> Finding:
+    return Finding("Lightning cannot clip gradients for a fused optimizer under mixed precision", fixes=(unfuse(),))
+
+
+@rule.in_paste(error=LBFGS)
+def _(failure: Failure, hit: Hit) -> Finding:
+    fix = Fix("use LBFGS in fp32", 'Set `precision="32-true"`, or change to an optimizer such as AdamW.')
+    return Finding("LBFGS cannot be used with fp16 loss scaling", fixes=(fix,))

@@ -1,0 +1,97 @@
+"""The scaler skips a few steps while it finds its scale, which is harmless.
+
+## What goes wrong
+
+Nothing. The loss scale starts high, and each step whose gradients overflow is skipped and halves it. That shows as a
+few overflow lines, an isolated `grad_norm` of NaN or inf, or a warning that `lr_scheduler.step()` came before
+`optimizer.step()`. Anomaly detection mistakes these overflows for errors.
+
+## How to fix it
+
+Ignore it, as long as the loss is finite and the skips stop. With no scaler, the scheduler warning is a real ordering
+bug: step the optimizer first.
+
+## Sources
+
+- https://github.com/pytorch/pytorch/issues/44511
+- https://github.com/Lightning-AI/pytorch-lightning/issues/5558
+"""
+
+from math import isfinite
+
+from ampdoctor.model.explanation import Fit, Lead
+from ampdoctor.model.failure import Failure
+from ampdoctor.model.finding import Finding, Fix, Severity
+from ampdoctor.rulekit import clues, losses, messages
+from ampdoctor.rulekit.rule import Harmful, Rule
+from ampdoctor.rulekit.wordings import Hit
+
+rule = Rule(
+    name="scaler-calibrating",
+    severity=Severity.NOTE,
+    page=__doc__,
+    avoid=(
+        Harmful(
+            "adding `optimizer.step()` next to `scaler.step()`. It applies the overflowed gradients that were skipped.",
+            sign=r"scaler\.step\(\w{1,30}\)\s{1,40}optimizer\.step\(\)",
+        ),
+        "giving up mixed precision over it.",
+    ),
+)
+
+SCHEDULER_WARNING = ("Detected call of `lr_scheduler.step()` before `optimizer.step()`",)
+
+
+def ignore() -> Fix:
+    return Fix(
+        "nothing: it is harmless",
+        "A few skipped steps are expected, and safe to ignore while the loss is finite and the skips stop.",
+    )
+
+
+def is_healthy(failure: Failure) -> bool:
+    log = failure.log
+    return not (losses.loss_symptom(failure) or losses.scale_collapsed(log) or losses.gradients_stay_nonfinite(log))
+
+
+@rule.in_paste(warning=SCHEDULER_WARNING)
+def _(failure: Failure, hit: Hit) -> Finding | None:
+    if not is_healthy(failure):
+        return None
+    if clues.uses_scaler(failure):
+        return Finding("the scaler skipped the first step, so the scheduler stepped first", fixes=(ignore(),))
+    if failure.setup.precision == "bfloat16" or clues.shows(
+        failure, r"scheduler\.step\(\)\s{1,40}optimizer\.step|\bfp32\b|no amp\b"
+    ):
+        return None
+    reorder = Fix("with no fp16 scaler, step the optimizer first", "Call `scheduler.step()` after `optimizer.step()`.")
+    return Finding(
+        "under fp16, this warning only means that the scaler skipped the first step", fixes=(ignore(), reorder)
+    )
+
+
+@rule.in_paste(error=messages.ANOMALY)
+def _(failure: Failure, hit: Hit) -> Lead | None:
+    if not (clues.uses_scaler(failure) and is_healthy(failure)):
+        return None
+    fix = Fix(
+        "switch anomaly detection off while the scaler calibrates",
+        "Remove `torch.autograd.set_detect_anomaly(True)` or `detect_anomaly=True`. Overflow in the first scaled "
+        "backward passes is expected and harmless: those steps are skipped.",
+    )
+    finding = Finding("anomaly detection stopped at an overflow that the scaler would have skipped", fixes=(fix,))
+    return Lead(finding, Fit.PROBABLE, "with anomaly detection off, the loss stays finite and falls")
+
+
+@rule.in_log
+def _(failure: Failure) -> Finding | None:
+    log = failure.log
+    overflowed = log.skips or (failure.setup.precision != "bfloat16" and not all(map(isfinite, log.grad_norm)))
+    if not (overflowed and is_healthy(failure)):
+        return None
+    unfinished = log.ends_skipping or losses.run_at_end(log.grad_norm, losses.is_nonfinite)
+    return Finding(
+        "a few steps overflowed and were skipped, as is normal while an fp16 loss scale settles",
+        evidence=("the log ends on a skipped step: check that the skips stop",) if unfinished else (),
+        fixes=(ignore(),),
+    )

@@ -1,0 +1,102 @@
+"""GradScaler's methods are called in the wrong order, or too often.
+
+## What goes wrong
+
+Each update takes `scale(loss).backward()` once or more, at most one `unscale_(optimizer)`, one `step(optimizer)` and
+one `update()`. Clipping on every micro-batch unscales twice. A missing `update()` raises only in the second iteration.
+A checkpoint that was saved with the scaler off holds no state to load.
+
+## How to fix it
+
+Unscale and clip once per optimizer step, and end each step with `scaler.update()`. With accelerate, clip only
+`if accelerator.sync_gradients`. If Trainer alone raises it, upgrade transformers: a mid-2023 release had this bug.
+
+## Sources
+
+- https://github.com/huggingface/transformers/issues/24840
+- https://github.com/huggingface/accelerate/issues/641
+"""
+
+from ampdoctor.model.failure import Failure
+from ampdoctor.model.finding import Finding, Fix, Severity
+from ampdoctor.model.setup import Setup
+from ampdoctor.rulekit import clues
+from ampdoctor.rulekit.rule import Rule
+from ampdoctor.rulekit.wordings import Hit
+
+rule = Rule(
+    name="scaler-call-order",
+    severity=Severity.ERROR,
+    page=__doc__,
+    avoid=(
+        "dropping `unscale_` but keeping the clip. It then clips scaled gradients, and learning all but stops.",
+        "setting gradient accumulation to 1. It hides the fault and changes the batch size.",
+    ),
+)
+
+UNSCALED_TWICE = ("unscale_() has already been called on this optimizer", "unscale_() has already been called")
+STEPPED_TWICE = ("step() has already been called since the last update()",)
+UNSCALED_AFTER_STEP = ("unscale_() is being called after step()",)
+NEVER_SCALED = ("Attempted ... but _scale is None", "Attempted ... but _growth_tracker is None")
+EMPTY_STATE = ("The source state dict is empty, possibly because it was saved from a disabled instance",)
+
+
+def unscale_once(setup: Setup) -> Fix:
+    return Fix(
+        "unscale and clip once per optimizer step",
+        "Put `accelerator.clip_grad_norm_(...)` under `if accelerator.sync_gradients:`, so that gradient accumulation "
+        "skips it. It unscales by itself, so remove any other `unscale_`."
+        if setup.framework == "accelerate"
+        else "With gradient accumulation, call `scaler.unscale_(optimizer)` and clip only on the micro-batch that "
+        "steps (with accelerate, under `if accelerator.sync_gradients:`). Remove any second `unscale_`.",
+    )
+
+
+def update_after_step() -> Fix:
+    return Fix(
+        "call `scaler.update()` after every step",
+        "The order, once per update, is `scaler.unscale_(optimizer)`, clipping, `scaler.step(optimizer)`, "
+        "`scaler.update()`.",
+    )
+
+
+def scale_the_loss() -> Fix:
+    return Fix(
+        "scale the loss before stepping",
+        "Use `scaler.scale(loss).backward()`, or `accelerator.backward(loss)`, in place of `loss.backward()`, and "
+        "call `scaler.step` and `scaler.update()` only after it has run.",
+    )
+
+
+@rule.in_paste(error=UNSCALED_TWICE)
+def _(failure: Failure, hit: Hit) -> Finding:
+    fixes = [unscale_once(failure.setup), update_after_step()]
+    if clues.passes_through(hit.error.frames, "_inner_training_loop"):
+        upgrade = (
+            "A mid-2023 Trainer unscaled twice at the end of an epoch. Run `pip install -U transformers accelerate`."
+        )
+        fixes.insert(0, Fix("upgrade transformers and accelerate", upgrade))
+    return Finding("the gradients are unscaled twice in one optimizer step", fixes=tuple(fixes))
+
+
+@rule.in_paste(error=STEPPED_TWICE + UNSCALED_AFTER_STEP)
+def _(failure: Failure, hit: Hit) -> Finding:
+    return Finding(
+        "the scaler is used again after `step()`, with no `update()` in between",
+        fixes=(update_after_step(), unscale_once(failure.setup)),
+    )
+
+
+@rule.in_paste(error=NEVER_SCALED)
+def _(failure: Failure, hit: Hit) -> Finding:
+    return Finding("the scaler steps before any loss has been scaled", fixes=(scale_the_loss(),))
+
+
+@rule.in_paste(error=EMPTY_STATE)
+def _(failure: Failure, hit: Hit) -> Finding:
+    fix = Fix(
+        "skip the scaler's empty state when resuming",
+        "Call `scaler.load_state_dict(state)` only `if state:`, or resume with the same AMP settings as the run that "
+        "saved the checkpoint. A fresh scaler calibrates within a few steps.",
+    )
+    return Finding("the checkpoint was saved with loss scaling off, and is resumed with it on", fixes=(fix,))

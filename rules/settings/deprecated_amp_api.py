@@ -1,0 +1,47 @@
+"""The script uses the old `torch.cuda.amp` spelling, which still works.
+
+## What goes wrong
+
+Nothing yet. Since torch 2.4, `torch.cuda.amp.autocast`, `GradScaler`, `custom_fwd` and `custom_bwd` warn, and then do
+what they always did.
+
+## How to fix it
+
+Write `torch.amp.autocast("cuda")` and `torch.amp.GradScaler("cuda")`. Give the decorators `device_type="cuda"`.
+
+## Sources
+
+- https://github.com/pytorch/pytorch/pull/126527
+"""
+
+from ampdoctor.model.failure import Failure
+from ampdoctor.model.finding import Finding, Fix, Severity
+from ampdoctor.rulekit.rule import Rule
+from ampdoctor.rulekit.wordings import Hit
+
+rule = Rule(
+    name="deprecated-amp-api",
+    severity=Severity.NOTE,
+    page=__doc__,
+    avoid=("changing only the import. `torch.amp.autocast` needs the device as its first argument.",),
+)
+
+WARNINGS = (
+    "torch.cuda.amp ... (args) is deprecated",
+    "torch.cpu.amp ... (args) is deprecated",
+    "torch.cuda.amp.autocast is deprecated",
+    "torch.cuda.amp.GradScaler is deprecated",
+)
+
+
+def respell() -> Fix:
+    return Fix(
+        "use the `torch.amp` spelling",
+        'Write `torch.amp.autocast("cuda")`, `torch.amp.GradScaler("cuda")` and '
+        '`torch.amp.custom_fwd(device_type="cuda")`. The warning is harmless, and safe to ignore in a library.',
+    )
+
+
+@rule.in_paste(warning=WARNINGS)
+def _(failure: Failure, hit: Hit) -> Finding:
+    return Finding("`torch.cuda.amp` is an old spelling that still works", fixes=(respell(),))
