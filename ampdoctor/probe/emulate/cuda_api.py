@@ -1,0 +1,204 @@
+"""Answers `torch.cuda` and `torch.accelerator` for the emulated GPU, and refuses what it has no answer to."""
+
+import collections
+import contextlib
+import inspect
+import os
+import sys
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any, NoReturn
+
+import torch
+
+from ampdoctor.model.gpus import Gpu
+from ampdoctor.probe.emulate import cuda_objects
+from ampdoctor.probe.emulate.listener import Listener
+from ampdoctor.probe.emulate.placement import HOST, current_gpu, gpu_named, gpu_of_storage, place_storage, select_gpu
+from ampdoctor.probe.patching import on_undo, replace, wrap
+
+Func = Callable[..., Any]
+
+_CUDA_VERSION = "12.8"
+_CUDNN_VERSION = 91002
+_NOTHING_TO_DO = """
+    _sleep empty_cache empty_host_cache init ipc_collect reset_accumulated_host_memory_stats
+    reset_accumulated_memory_stats reset_max_memory_allocated reset_max_memory_cached reset_peak_host_memory_stats
+    reset_peak_memory_stats seed seed_all set_per_process_memory_fraction set_stream set_sync_debug_mode synchronize
+    manual_seed manual_seed_all _record_memory_history _dump_snapshot _set_allocator_settings
+""".split()  # noqa: SIM905
+_ZERO = """
+    clock_rate device_memory_used get_sync_debug_mode max_memory_allocated max_memory_cached max_memory_reserved
+    memory_allocated memory_cached memory_reserved memory_usage power_draw temperature utilization
+""".split()  # noqa: SIM905
+# torch's own code for these rests on the answers given here.
+_DERIVED = """
+    CudaError DeferredCudaCallError cudaStatus current_accelerator device device_index device_of get_device_name
+    get_rng_state_all is_bf16_supported is_tf32_supported set_rng_state_all
+""".split()  # noqa: SIM905
+
+
+def _returning(value: object) -> Func:
+    return lambda *args, **kwargs: value
+
+
+def _named(name: str, func: Func) -> Func:
+    """A function object of its own, because dynamo's tables refuse one that stands under two names."""
+
+    def answer(*args: Any, **kwargs: Any) -> Any:
+        return func(*args, **kwargs)
+
+    answer.__name__ = answer.__qualname__ = name
+    return answer
+
+
+def _device_count() -> int:
+    """One GPU, or one for each rank of a launcher."""
+    return int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
+
+
+def _exchange_device(index: int) -> int:
+    before = current_gpu().index
+    select_gpu(index)
+    return before
+
+
+def _set_rng_state(state: torch.Tensor, device: object = None) -> None:
+    """The GPU draws from the CPU's generator. A state saved by a real GPU has another size and no meaning here."""
+    if state.shape == torch.get_rng_state().shape:
+        torch.set_rng_state(state)
+
+
+def _properties(gpu: Gpu) -> SimpleNamespace:
+    major, minor = gpu.capability
+    return SimpleNamespace(
+        name=gpu.name,
+        major=major,
+        minor=minor,
+        total_memory=gpu.memory,
+        multi_processor_count=gpu.multiprocessors,
+        gcnArchName=gpu.name,
+        is_integrated=0,
+        is_multi_gpu_board=0,
+        uuid="00000000-0000-0000-0000-000000000000",
+        warp_size=32,
+    )
+
+
+def _shared_answers(gpu: Gpu) -> dict[str, Any]:
+    stream = cuda_objects.Stream()
+    return {
+        **dict.fromkeys(_NOTHING_TO_DO, _returning(None)),
+        **dict.fromkeys(_ZERO, _returning(0)),
+        **dict.fromkeys(("current_stream", "default_stream"), _returning(stream)),
+        **dict.fromkeys(("mem_get_info", "get_memory_info"), _returning((gpu.memory, gpu.memory))),
+        **dict.fromkeys(("set_device", "set_device_idx", "set_device_index"), select_gpu),
+        **dict.fromkeys(("current_device", "current_device_idx", "current_device_index"), lambda: current_gpu().index),
+        **dict.fromkeys(("memory_stats", "host_memory_stats"), lambda device=None: collections.defaultdict(int)),
+        "is_available": lambda: True,
+        "device_count": _device_count,
+    }
+
+
+def _cuda_answers(gpu: Gpu) -> dict[str, Any]:
+    return {
+        **cuda_objects.tensor_types(),
+        **dict.fromkeys(("_exchange_device", "_maybe_exchange_device"), _exchange_device),
+        **dict.fromkeys(("stream", "StreamContext"), lambda stream: contextlib.nullcontext()),
+        **dict.fromkeys(("memory_summary", "list_gpu_processes"), _returning(f"{gpu.name} (emulated)")),
+        "Event": cuda_objects.Event,
+        "Stream": cuda_objects.Stream,
+        "can_device_access_peer": _returning(False),
+        "default_generators": (torch.default_generator,) * _device_count(),
+        "get_allocator_backend": _returning("native"),
+        "get_arch_list": lambda: ["sm_{}{}".format(*gpu.capability)],
+        "get_device_capability": _returning(gpu.capability),
+        "get_device_properties": _returning(_properties(gpu)),
+        "get_per_process_memory_fraction": _returning(1.0),
+        "get_rng_state": lambda device=None: torch.get_rng_state(),
+        "initial_seed": torch.initial_seed,
+        "is_current_stream_capturing": _returning(False),
+        "is_initialized": lambda: True,
+        "_initialized": True,  # checkpointing keeps the GPU's random state only then
+        "memory_snapshot": lambda *args: [],
+        "set_rng_state": _set_rng_state,
+    }
+
+
+def _answer(package: Any, answers: dict[str, Any], listener: Listener) -> None:
+    def refusal(name: str) -> Func:
+        def refuse(*args: object, **kwargs: object) -> NoReturn:
+            listener.cannot_run(f"`{package.__name__}.{name}` cannot be emulated")
+
+        return refuse
+
+    homes = [package, *(getattr(package, name, None) for name in ("memory", "random", "streams", "graphs"))]
+    for name in {*package.__all__, *answers} - {*_DERIVED}:
+        real = getattr(package, name, None)
+        answer = answers.get(name, refusal(name))
+        if name not in answers and inspect.isclass(real):
+            if not name.endswith("Storage"):
+                replace(real, "__new__", answer)
+        elif name in answers or inspect.isfunction(real):
+            if inspect.isfunction(answer):
+                answer = _named(name, answer)
+            for home in homes:
+                if hasattr(home, name):
+                    replace(home, name, answer)
+
+
+def _save_and_load_on_gpu() -> None:
+    def tag(storage: object) -> str | None:
+        gpu = gpu_of_storage(storage)
+        return str(gpu) if gpu else None
+
+    def restore(storage: Any, location: str) -> Any:
+        if not (location.startswith("cuda") and (gpu := gpu_named(location))):
+            return None
+        place_storage(storage, gpu)
+        return storage
+
+    entry = (0, tag, restore)
+    torch.serialization.register_package(*entry)
+    on_undo(lambda: torch.serialization._package_registry.remove(entry))
+
+
+def install(gpu: Gpu, listener: Listener) -> None:
+    shared = _shared_answers(gpu)
+    _answer(torch.cuda, shared | _cuda_answers(gpu), listener)
+    if hasattr(torch, "accelerator"):
+        _answer(torch.accelerator, shared, listener)
+        replace(torch._C, "_accelerator_getAccelerator", lambda: torch.device("cuda"))
+        replace(torch._C, "_accelerator_exchangeDevice", _exchange_device)
+        replace(torch._C, "_accelerator_maybeExchangeDevice", _named("maybe_exchange", _exchange_device))
+    # torch.distributed hands this to C++, which must never meet the GPU.
+    replace(torch._C, "_get_accelerator", _returning(HOST))
+    for name in ("_cuda_clearCublasWorkspaces", "_cuda_getCurrentRawStream", "_cuda_isInBadFork", "_host_emptyCache"):
+        replace(torch._C, name, _returning(0))
+    for name in ("range_push", "range_pop", "range_start", "range_end", "mark"):
+        replace(torch.cuda.nvtx, name, _returning(0))
+    for name in ("start", "stop"):
+        replace(torch.cuda.profiler, name, _returning(None))
+    replace(torch, "Generator", cuda_objects.Generator)
+    replace(torch.version, "cuda", torch.version.cuda or _CUDA_VERSION)
+    replace(torch.backends.cuda, "is_built", lambda: True)
+    replace(torch.backends.cudnn, "version", lambda: _CUDNN_VERSION)
+    replace(torch.backends.cudnn, "is_available", lambda: True)
+    replace(torch.backends.cudnn, "is_acceptable", _returning(False))  # or RNNs would ask cuDNN to lay out weights
+    replace(torch.backends.mps, "is_available", lambda: False)
+    _save_and_load_on_gpu()
+
+    def reached_the_driver() -> NoReturn:
+        caller = sys._getframe(1)
+        name = f"{caller.f_globals.get('__name__')}.{caller.f_code.co_name}"
+        listener.cannot_run(f"`{name}` needs the CUDA driver, which cannot be emulated")
+
+    replace(torch.cuda, "_lazy_init", reached_the_driver)
+
+    @wrap(torch, "set_default_tensor_type")
+    def _(set_type: Func, kind: Any) -> None:
+        if isinstance(kind, str) and kind.startswith("torch.cuda."):
+            kind = getattr(torch.cuda, kind.rpartition(".")[2])
+        on_gpu = isinstance(kind, cuda_objects.TensorType)
+        set_type(getattr(torch, kind.__name__) if on_gpu else kind)
+        torch.set_default_device("cuda" if on_gpu else None)

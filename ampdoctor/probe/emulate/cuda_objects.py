@@ -1,0 +1,108 @@
+"""Stand-ins for CUDA's streams, events, generators and typed tensor classes."""
+
+import time
+from typing import Any
+
+import torch
+
+from ampdoctor.probe.emulate.placement import current_gpu, gpu_named
+
+_RealGenerator = torch.Generator
+
+
+class Stream:
+    """Work is done as it is issued, so there is never anything to wait for."""
+
+    cuda_stream = stream_id = priority = 0
+
+    def __init__(self, device: object = None, priority: int = 0, **_: object) -> None:
+        self.device = gpu_named(device) or current_gpu()
+        self.device_index = self.device.index
+
+    def __enter__(self) -> "Stream":
+        return self
+
+    def __exit__(self, *_: object) -> None: ...
+
+    def synchronize(self) -> None: ...
+
+    def wait_stream(self, stream: object) -> None: ...
+
+    def wait_event(self, event: object) -> None: ...
+
+    def query(self) -> bool:
+        return True
+
+    def is_capturing(self) -> bool:
+        return False
+
+    def record_event(self, event: "Event | None" = None) -> "Event":
+        event = event or Event()
+        event.record()
+        return event
+
+
+class Event:
+    def __init__(self, *_: object, **__: object) -> None:
+        self.record()
+
+    def record(self, stream: object = None) -> None:
+        self._seconds = time.perf_counter()
+
+    def synchronize(self) -> None: ...
+
+    def wait(self, stream: object = None) -> None: ...
+
+    def query(self) -> bool:
+        return True
+
+    def elapsed_time(self, end_event: "Event") -> float:
+        return (end_event._seconds - self._seconds) * 1000
+
+
+class _AnyGenerator(type(_RealGenerator)):  # type: ignore[misc]
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(instance, _RealGenerator)
+
+
+class Generator(_RealGenerator, metaclass=_AnyGenerator):
+    """`torch.Generator`, which for a GPU gives a CPU generator that names the GPU as its device."""
+
+    _gpu: torch.device
+
+    def __new__(cls, device: Any = "cpu") -> Any:
+        gpu = gpu_named(device)
+        if gpu is None:
+            return _RealGenerator(device)
+        generator = super().__new__(cls)
+        generator._gpu = gpu
+        return generator
+
+    def __init__(self, device: Any = "cpu") -> None: ...
+
+    @property
+    def device(self) -> torch.device:  # type: ignore[override]
+        return self._gpu
+
+
+class TensorType(type):
+    """The class of `torch.cuda.FloatTensor` and its like."""
+
+    dtype: torch.dtype
+    is_cuda = True
+
+    def __call__(cls, *args: Any, device: Any = None) -> Any:
+        if args and isinstance(args[0], torch.Tensor):
+            return args[0].to(current_gpu(), cls.dtype)
+        return getattr(torch, cls.__name__)(*args).cuda(device)
+
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(instance, torch.Tensor) and instance.is_cuda and instance.dtype == cls.dtype
+
+
+def tensor_types() -> dict[str, TensorType]:
+    kinds = ("BFloat16", "Bool", "Byte", "Char", "Double", "Float", "Half", "Int", "Long", "Short")
+    return {
+        name: TensorType(name, (), {"dtype": getattr(torch, name).dtype, "__module__": "torch.cuda"})
+        for name in (f"{kind}Tensor" for kind in kinds)
+    }

@@ -1,0 +1,66 @@
+"""What libraries do with a GPU that does not go through torch."""
+
+import os
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from ampdoctor.model.gpus import Gpu
+from ampdoctor.probe.emulate.listener import Listener
+from ampdoctor.probe.emulate.registry import around_kernel
+from ampdoctor.probe.imports import when_imported
+from ampdoctor.probe.patching import replace, wrap
+
+Func = Callable[..., Any]
+
+
+def _quantize_rows(kernel: Func, rows: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """CUDA's kernel scales in fp32, where the portable one would scale in the dtype of `rows`."""
+    return kernel(rows.float(), *args, **kwargs)
+
+
+def _bitsandbytes(bnb: Any, listener: Listener) -> None:
+    """Its layers and optimizers take their CUDA paths, and its custom ops then run its own CPU kernels."""
+
+    def has_kernel(name: str) -> bool:
+        op = f"bitsandbytes::{name}"
+        return torch._C._dispatch_has_kernel(op) and torch._C._dispatch_has_computed_kernel_for_dispatch_key(op, "CPU")
+
+    def too_old(*args: object, **kwargs: object) -> NoReturn:
+        listener.cannot_run(f"bitsandbytes {bnb.__version__} has no CPU kernel for this; a newer one can be emulated")
+
+    for name in ("quantize_4bit", "int8_vectorwise_quant", "optimizer_update_32bit", "optimizer_update_8bit_blockwise"):
+        if not has_kernel(name):
+            replace(bnb.functional, name, too_old)
+    if has_kernel("int8_vectorwise_quant"):
+        around_kernel(torch.ops.bitsandbytes.int8_vectorwise_quant.default, _quantize_rows)
+    else:
+        replace(bnb.functional, "double_quant", too_old)
+
+    # Paged state is ordinary state that the driver may move to the host.
+    @wrap(bnb.optim.optimizer.Optimizer8bit, "get_state_buffer")
+    def _(get_buffer: Func, optimizer: object, p: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+        return torch.zeros_like(p, dtype=dtype)
+
+    # It checks that operands share a device, and mixing them is never an error here.
+    replace(bnb.functional, "is_on_gpu", lambda tensors: True)
+
+
+def _accelerate(environment: ModuleType, gpu: Gpu) -> None:
+    replace(environment, "get_gpu_info", lambda: ([gpu.name] * torch.cuda.device_count(), torch.cuda.device_count()))
+
+
+def _transformers(modeling: ModuleType) -> None:
+    # It reserves the model's size in one block, only to prime CUDA's allocator.
+    replace(modeling, "caching_allocator_warmup", lambda *args, **kwargs: None)
+
+
+def install(gpu: Gpu, listener: Listener) -> None:
+    os.environ["USE_HUB_KERNELS"] = "0"
+    when_imported("bitsandbytes.cuda_specs", lambda specs: replace(specs, "get_cuda_specs", lambda: None))
+    when_imported("bitsandbytes", lambda bnb: _bitsandbytes(bnb, listener))
+    when_imported("accelerate.utils.environment", lambda environment: _accelerate(environment, gpu))
+    when_imported("transformers.modeling_utils", _transformers)

@@ -1,0 +1,104 @@
+"""Keeps the device bookkeeping switched on wherever the script's Python runs.
+
+A function mode is off inside the call that it handles. That is what lets kernels, custom ops and the recorder's
+dispatch handler see plain CPU tensors, but it also covers `backward()`, which calls back into the script.
+"""
+
+import functools
+import re
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+from torch.overrides import TorchFunctionMode
+
+from ampdoctor.probe.emulate.calls import HANDLERS, Args, Func, Kwargs, call, handles
+from ampdoctor.probe.emulate.listener import Listener
+from ampdoctor.probe.emulate.placement import current_gpu, gpu_of, in_gpu_call, place, tensors_in
+from ampdoctor.probe.patching import on_undo, wrap
+
+_HOST_LIMIT = re.compile(
+    r"with arguments from the '\w*CPU' backend|not implemented for 'ComplexHalf'|could not create a primitive"
+    r"|must be (a CUDA tensor|on CUDA)|not (compiled|implemented) (for|with|on) CPU"
+)
+_MISSING_KERNEL = re.compile(r'^("\w+)_cpu(\w*" not implemented for)')
+
+
+class _Devices(TorchFunctionMode):
+    def __init__(self, listener: Listener) -> None:
+        self._listener = listener
+
+    def __torch_function__(self, func: Func, types: object, args: Args = (), kwargs: Kwargs | None = None) -> Any:
+        name = getattr(func, "__name__", "")
+        try:
+            return HANDLERS.get(name, call)(func, args, kwargs or {})
+        except RuntimeError as error:
+            if any(map(gpu_of, tensors_in(args))):
+                self._reword(error, name)
+            raise
+
+    def _reword(self, error: RuntimeError, name: str) -> None:
+        """An error from a GPU call must not read as the CPU's."""
+        message = str(error)
+        if _HOST_LIMIT.search(message):
+            self._listener.cannot_run(f"`{name}` needs a kernel that only CUDA has: {message.split('. ')[0]}")
+        if _MISSING_KERNEL.match(message):
+            error.args = (_MISSING_KERNEL.sub(r"\1_cuda\2", message),)
+
+
+def _out_of_mode(func: Func, *args: Any) -> Any:
+    with torch._C.DisableTorchFunction():
+        return func(*args)
+
+
+def install(listener: Listener) -> None:
+    mode = _Devices(listener)
+    mode.__enter__()
+    on_undo(lambda: mode.__exit__(None, None, None))
+
+    def in_mode(callback: Func, *args: Any, **kwargs: Any) -> Any:
+        if mode in torch.overrides._get_current_function_mode_stack():
+            return callback(*args, **kwargs)
+        with mode:
+            return callback(*args, **kwargs)
+
+    def call_back(callback: Func, *args: Any, **kwargs: Any) -> Any:
+        if in_gpu_call():
+            place(args, current_gpu())  # gradients, which were made out of the mode's sight
+        return in_mode(callback, *args, **kwargs)
+
+    def from_backward(callback: Func) -> Callable[..., Any]:
+        return functools.wraps(callback)(lambda *args: call_back(callback, *args))
+
+    wrap(threading.Thread, "_bootstrap_inner")(in_mode)
+    wrap(torch.autograd.function.BackwardCFunction, "apply")(call_back)
+    wrap(torch.autograd.function.BackwardCFunction, "apply_boxed")(call_back)
+
+    @handles("register_hook", "register_post_accumulate_grad_hook")
+    def _(register: Func, args: Args, kwargs: Kwargs) -> Any:
+        tensor, hook = *args, *kwargs.values()
+        return register(tensor, from_backward(hook))
+
+    @wrap(torch.utils.hooks.BackwardHook, "__init__")
+    def _(init: Func, self: Any, module: Any, hooks: list[Func], pre_hooks: list[Func]) -> None:
+        init(self, module, [*map(from_backward, hooks)], [*map(from_backward, pre_hooks)])
+
+    # Non-reentrant checkpointing recomputes inside its unpack hook.
+    @wrap(torch.autograd.graph.saved_tensors_hooks, "__init__")
+    def _(init: Func, self: Any, pack_hook: Func, unpack_hook: Func) -> None:
+        init(self, functools.partial(in_mode, pack_hook), functools.partial(in_mode, unpack_hook))
+
+    # It then compares devices, and an intermediate may be saved before it is marked.
+    @wrap(torch.utils.checkpoint._CheckpointFrame, "__init__")
+    def _(init: Func, frame: Any, *args: Any, **kwargs: Any) -> None:
+        init(frame, *args, **kwargs)
+        if frame.metadata_fn is not None:
+            frame.metadata_fn = functools.partial(_out_of_mode, frame.metadata_fn)
+
+    def run_script(compiled: Func, *args: Any, **kwargs: Any) -> Any:
+        return _out_of_mode(call, compiled, args, kwargs)
+
+    wrap(torch._C.ScriptFunction, "__call__")(run_script)
+    wrap(torch._C.ScriptMethod, "__call__")(run_script)
