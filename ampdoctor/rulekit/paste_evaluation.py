@@ -118,6 +118,8 @@ def _completed(claim: _Claim, failure: Failure) -> Finding:
 
 def _own_line(error: RaisedError | None) -> tuple[Label, ...]:
     for frame in reversed(error.frames if error else ()):
-        if not in_library(frame.path):
-            return (Label(Site(path=frame.path, line=frame.line), "the error was raised under this line"),)
+        if frame.line and not in_library(frame.path):
+            return (
+                Label(Site(path=frame.path, line=frame.line), "the error was raised under this line", code=frame.code),
+            )
     return ()

@@ -2,8 +2,8 @@
 
 ## What goes wrong
 
-NumPy and pandas default to float64, which torch calls `Double`, and tensors made from them keep it. Autocast never casts
-float64, so the first layer or the loss meets two dtypes.
+NumPy and pandas default to float64, which torch calls `Double`, and tensors made from them keep it. Autocast never
+casts float64, so the first layer or the loss meets two dtypes.
 
 ## How to fix it
 

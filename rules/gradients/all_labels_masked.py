@@ -62,9 +62,13 @@ def _(failure: Failure) -> Lead | None:
         fit = Fit.CLEAR
     elif log.grad_norm and not isfinite(log.grad_norm[-1]):
         return None
-    elif (losses.only_evaluation_is_nan(log) and not clues.uses_fp16(failure)) or clues.mentions(
-        failure, "response_template", "CompletionOnly", "completion_only_loss", "train_on_responses_only"
-    ) or clues.shows(failure, r"-100\b"):
+    elif (
+        (losses.only_evaluation_is_nan(log) and not clues.uses_fp16(failure))
+        or clues.mentions(
+            failure, "response_template", "CompletionOnly", "completion_only_loss", "train_on_responses_only"
+        )
+        or clues.shows(failure, r"-100\b")
+    ):
         fit = Fit.PROBABLE
     else:
         fit = Fit.POSSIBLE if losses.only_evaluation_is_nan(log) else Fit.REMOTE

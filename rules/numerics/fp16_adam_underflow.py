@@ -2,8 +2,8 @@
 
 ## What goes wrong
 
-Adam's state has the weights' dtype. In fp16 its `eps` of 1e-8 and most squared gradients round to zero, so the update is
-inf or NaN. The first loss is finite and the next is NaN; with fused Adam the loss explodes a few steps later.
+Adam's state has the weights' dtype. In fp16 its `eps` of 1e-8 and most squared gradients round to zero, so the update
+is inf or NaN. The first loss is finite and the next is NaN; with fused Adam the loss explodes a few steps later.
 
 ## How to fix it
 

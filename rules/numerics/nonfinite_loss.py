@@ -56,7 +56,7 @@ def fixes(setup: Setup) -> tuple[Fix, ...]:
     return remedies.find_first_nonfinite(setup), *other_precision, remedies.train_in_fp32(setup)
 
 
-@rule.in_paste(error=WHILE_SAMPLING, warning=WHILE_SAMPLING)
+@rule.in_paste(error=WHILE_SAMPLING)
 def _(failure: Failure, hit: Hit) -> Lead:
     setup = failure.setup
     dtype = "float32" if setup.lacks_bf16 or setup.precision == "bfloat16" else "bfloat16"

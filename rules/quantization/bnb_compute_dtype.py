@@ -2,7 +2,8 @@
 
 ## What goes wrong
 
-`bnb_4bit_compute_dtype` defaults to fp32, so each layer casts its 16-bit input up. Results are right; it only costs time.
+`bnb_4bit_compute_dtype` defaults to fp32, so each layer casts its 16-bit input up. Results are right; it only costs
+time.
 
 ## How to fix it
 

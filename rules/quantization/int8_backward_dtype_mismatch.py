@@ -2,8 +2,8 @@
 
 ## What goes wrong
 
-On GPUs without int8 tensor cores, such as the V100 and P40, bitsandbytes of 2023 took a fallback path that multiplied an
-fp16 gradient by an fp32 weight. The same script ran on a T4. Current releases cast the gradient first.
+On GPUs without int8 tensor cores, such as the V100 and P40, bitsandbytes of 2023 took a fallback path that multiplied
+an fp16 gradient by an fp32 weight. The same script ran on a T4. Current releases cast the gradient first.
 
 ## How to fix it
 

@@ -2,9 +2,9 @@
 
 ## What goes wrong
 
-Quantized weights are stored as integers, which cannot have gradients. Unfreezing every parameter raises an error, and so
-does FSDP when 4-bit storage is left as `uint8`. On an ordinary integer tensor, such as labels, the same message is not
-about precision.
+Quantized weights are stored as integers, which cannot have gradients. Unfreezing every parameter raises an error, and
+so does FSDP when 4-bit storage is left as `uint8`. On an ordinary integer tensor, such as labels, the same message is
+not about precision.
 
 ## How to fix it
 

@@ -52,6 +52,12 @@ def fixes(setup: Setup) -> tuple[Fix, ...]:
 @rule.in_paste(error=messages.UNSCALE_FP16)
 def _(failure: Failure, hit: Hit) -> Finding:
     evidence = []
+    advice = fixes(failure.setup)
+    if not failure.setup.quantization and clues.mentions(failure, "a quantized model", "quantization_config="):
+        # Loading in fp32 does not help a quantized model, whatever its bit width.
+        setup = failure.setup
+        adapters = () if setup.adapters else (remedies.train_adapters(setup),)
+        advice = (*adapters, remedies.upcast_trainable(setup), *remedies.bf16_if_supported(setup))
     if failure.setup.quantization and not failure.setup.adapters:
         evidence.append(
             "the model is quantized and no adapters show, so its fp16 norms and embeddings are being trained"
@@ -63,5 +69,5 @@ def _(failure: Failure, hit: Hit) -> Finding:
     return Finding(
         "some trainable parameters are fp16, and GradScaler refuses fp16 gradients",
         evidence=tuple(evidence),
-        fixes=fixes(failure.setup),
+        fixes=advice,
     )

@@ -2,8 +2,8 @@
 
 ## What goes wrong
 
-The training arguments, accelerate's config and DeepSpeed's JSON can each choose a precision. TRL's default of bf16 counts
-as a choice too. DeepSpeed's mismatch error is about precision only if it lists an `fp16` or `bf16` key.
+The training arguments, accelerate's config and DeepSpeed's JSON can each choose a precision. TRL's default of bf16
+counts as a choice too. DeepSpeed's mismatch error is about precision only if it lists an `fp16` or `bf16` key.
 
 ## How to fix it
 

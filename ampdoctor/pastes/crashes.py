@@ -1,0 +1,70 @@
+"""Sorts the errors of a paste into those that ended the run and those that only report it."""
+
+import re
+from dataclasses import replace
+
+from ampdoctor.model.errors import Frame, RaisedError
+from ampdoctor.pastes.tracebacks import Tracebacks
+
+_LAUNCHER_TYPES = ("ChildFailedError", "CalledProcessError", "ProcessRaisedException", "ProcessExitedException")
+_ASKED_TO_STOP = ("KeyboardInterrupt", "SystemExit", "SignalException")
+# Crashes below Python, which leave no exception.
+_NATIVE_CRASHES = (
+    "Watchdog caught collective operation timeout",
+    "NCCL error",
+    "CUDA out of memory. Tried",
+    "CUDA error: ",
+    "what():",
+    "` failed.",
+    "ptxas ",
+    "Segmentation fault",
+    "Bus error",
+    "oom-kill",
+    "oom_kill",
+    "\nKilled\n",
+)
+_MOST_ERRORS = 64
+
+
+def sort_errors(found: Tracebacks, text: str) -> tuple[tuple[RaisedError, ...], RaisedError | None]:
+    """The errors, each once, and a launcher's report of them."""
+    raised = [error for error in found.errors if not error.type.endswith(_ASKED_TO_STOP)]
+    launcher = next((error for error in raised + found.mentions if error.type.endswith(_LAUNCHER_TYPES)), None)
+    errors = [error for error in raised if not error.type.endswith(_LAUNCHER_TYPES)]
+    # Next to a traceback, an error in the middle of a sentence is one that the writer had before.
+    if not any(error.frames for error in errors):
+        errors += [error for error in found.mentions if not error.type.endswith(_LAUNCHER_TYPES)]
+    errors = _with_loose_frames(_distinct(errors), tuple(found.loose_frames))
+    return (*errors, *_native_crashes(text, errors)), launcher
+
+
+def _distinct(errors: list[RaisedError]) -> list[RaisedError]:
+    """Every rank prints the same error, with its own numbers. The fullest copy stands for them all."""
+    fullest: dict[str, RaisedError] = {}
+    for error in errors:
+        key = re.sub(r"\W|(?<![a-z\d])\d+", "", error.type.rpartition(".")[2] + error.message.partition("\n")[0][:300])
+        if key not in fullest or len(error.frames) > len(fullest[key].frames):
+            fullest[key] = error
+    distinct = list(fullest.values())
+    return distinct if len(distinct) <= _MOST_ERRORS else distinct[: _MOST_ERRORS // 2] + distinct[-_MOST_ERRORS // 2 :]
+
+
+def _with_loose_frames(errors: list[RaisedError], frames: tuple[Frame, ...]) -> list[RaisedError]:
+    """People often quote the error first, and then a traceback that stops short of it."""
+    if errors and not any(error.frames for error in errors):
+        return [replace(errors[0], frames=frames), *errors[1:]]
+    return errors
+
+
+def _native_crashes(text: str, known: list[RaisedError]) -> list[RaisedError]:
+    text = f"\n{text}\n"
+    lines: list[str] = []
+    for sign in _NATIVE_CRASHES:
+        at = text.find(sign)
+        if at < 0 or any(sign in error.message for error in known):
+            continue
+        start = text.rfind("\n", 0, at + 1) + 1
+        line = text[max(start, at - 300) : min(text.find("\n", at + 1), at + 400)].strip()
+        if line not in lines and (sign != "ptxas " or "error" in line):
+            lines.append(line)
+    return [RaisedError(type="", message=line) for line in lines]

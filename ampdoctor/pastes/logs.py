@@ -1,0 +1,116 @@
+"""Reads the numbers in a training log."""
+
+import re
+from collections.abc import Iterator
+
+from ampdoctor.model.failure import TrainingLog
+
+_NUMBER = r"[-+]?(?:\d{1,40}(?:\.\d{0,40})?(?:e[-+]?\d{1,3})?|nan(?![a-z])|inf(?:inity)?(?![a-z]))"
+_METRIC = (
+    r"(loss[ _]?scale|grad(?:ient)?[ _-]?norm|gnorm|loss(?:_step|_epoch)?|scale)"
+    rf"(?:\(\w{{1,9}}\))?(['\"]?\s{{0,2}}[:=]\s{{0,9}}|[ \t]{{1,9}})['\"]?(?:tensor\(\[?)?({_NUMBER})"
+)
+_SKIP = (
+    r"overflow!|overflow detected|gradient overflow\.|overflow on iteration|overflow, skipping"
+    r"|reducing dynamic loss scale"
+)
+_NEW_SCALE = (
+    rf"(?:reducing\s+to|(?:reducing|setting)\s+loss\s+scale\s+to:?|loss\s+scale\s+from\s+{_NUMBER}\s+to)\s+({_NUMBER})"
+)
+_EVALUATION = ("eval", "val", "valid", "validation", "test", "dev")
+_TRAINING = ("train", "training", "step", "total", "avr", "avg", "mean", "lm", "batch", "running", "current")
+_NOT_MEASURED = ("best", "min", "max", "init", "initial", "lowest", "prev", "last")
+
+
+def read_log(text: str) -> TrainingLog:
+    text = text.lower()
+    if "loss" not in text and "norm" not in text and "scale" not in text:
+        return TrainingLog()
+    readings = sorted([*_metrics(text), *_table_cells(text), *_new_scales(text)], key=lambda reading: reading[0])
+    skips = [found.start() for found in re.finditer(_SKIP, text)] if "overflow" in text else []
+    last_loss = max((at for at, series, _ in readings if series == "loss"), default=-1)
+
+    def values(name: str) -> tuple[float, ...]:
+        return tuple(value for _, series, value in readings if series == name)
+
+    return TrainingLog(
+        loss=values("loss"),
+        eval_loss=values("eval_loss"),
+        grad_norm=values("grad_norm"),
+        loss_scale=values("loss_scale"),
+        skips=len(skips),
+        ends_skipping=bool(skips) and skips[-1] > last_loss,
+    )
+
+
+def _metrics(text: str) -> Iterator[tuple[int, str, float]]:
+    for found in re.finditer(_METRIC, text):
+        name, separator, value = found[1], found[2], float(found[3])
+        before = text[max(0, found.start() - 40) : found.start()].rpartition("\n")[2]
+        after = text[found.end() : found.end() + 12]
+        # `total_loss = 0` is code.
+        is_code = separator == " = " and found[3] in ("0", "0.", "0.0") and not re.search(r"\d", before)
+        if not is_code and not after.startswith(("%", "/", "it")) and (series := _series(name, before, value)):
+            if series != "loss_scale" or (":" in separator or "=" in separator or after.lstrip().startswith("|")):
+                yield found.start(), series, value
+
+
+def _series(name: str, before: str, value: float) -> str:
+    """Which series a metric belongs to, by its name and the word before it."""
+    joined = before[-1:] in ("_", "/", "-", ".") or before[-1:].isalpha()
+    word = (re.findall(r"[a-z]+", before[-24:]) or [""])[-1] if joined or re.search(r"[a-z] $", before) else ""
+    if word in _NOT_MEASURED or re.search(r"(?:best|min)_\w*$", before):
+        return ""
+    if "norm" in name:
+        return "" if word == "clip" else "grad_norm"
+    if "scale" in name:
+        is_scalers = name != "scale" or not joined or word in ("grad", "scaler", "amp", "cur")
+        # 0 is DeepSpeed's setting for a dynamic scale, and a scaler's own values are powers of two.
+        return "loss_scale" if is_scalers and value > 0 and (name != "scale" or _is_power_of_two(value)) else ""
+    if word in _EVALUATION:
+        return "eval_loss"
+    # One term of a loss may well be 0, but never NaN.
+    return "loss" if not joined or word in _TRAINING or value != value else ""
+
+
+def _is_power_of_two(value: float) -> bool:
+    return value.hex().startswith("0x1.0000000000000p")
+
+
+def _new_scales(text: str) -> Iterator[tuple[int, str, float]]:
+    if "reducing" in text or "loss scale to" in text:
+        for found in re.finditer(_NEW_SCALE, text):
+            yield found.start(), "loss_scale", float(found[1])
+
+
+def _table_cells(text: str) -> Iterator[tuple[int, str, float]]:
+    """A notebook's loss table, or any other with a `loss` column."""
+    columns: list[str] = []
+    at = 0
+    for line in text.split("\n"):
+        at += len(line) + 1
+        if "loss" in line and (heading := _columns(line)):
+            columns = heading
+        elif columns and line.strip(" \t|-:"):
+            cells = re.split(r"[\s|,;]+", line.replace("no log", "-").strip(" \t|"))
+            if len(cells) < 2 or not re.fullmatch(r"[\d./]+", cells[0]):
+                columns = []
+            for column, cell in zip(columns, cells, strict=False):
+                if column and re.fullmatch(_NUMBER, cell):
+                    yield at, column, float(cell)
+
+
+def _columns(line: str) -> list[str]:
+    if len(line) > 400 or not line.lstrip(" \t|").startswith(("step", "epoch", "iter")):
+        return []
+    line = re.sub(r"(training|train|validation|eval|val|grad) (loss|norm)", r"\1_\2", line)
+    names = re.split(r"[\s|,;]+", line.strip(" \t|"))
+    if any(re.fullmatch(_NUMBER, name) or ":" in name or "=" in name for name in names):
+        return []
+    return [_column_series(name) for name in names]
+
+
+def _column_series(name: str) -> str:
+    if name.endswith("loss"):
+        return _series("loss", name.removesuffix("loss"), 0)
+    return "grad_norm" if name == "grad_norm" else ""

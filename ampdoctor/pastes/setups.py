@@ -1,0 +1,123 @@
+"""Works out from a paste how the job was set up. What it does not show stays unknown."""
+
+import re
+
+from ampdoctor.model.errors import Frame
+from ampdoctor.model.setup import Framework, Quantization, Setup
+
+# The first that shows wins, since each is built on those after it.
+_FRAMEWORKS: tuple[tuple[Framework, tuple[str, ...]], ...] = (
+    (
+        "lightning",
+        ("lightning/", "import lightning", "pytorch_lightning", "pl.trainer", "automatic mixed precision (amp)\n"),
+    ),
+    ("trl", ("/trl/", "from trl", "sfttrainer", "sftconfig", "dpotrainer", "dpoconfig", "grpotrainer", "grpoconfig")),
+    (
+        "trainer",
+        ("transformers/train", "trainingarguments", "trainer.train(", "{'loss':", "log_history", "\ttraining loss"),
+    ),
+    (
+        "accelerate",
+        (
+            "accelerate/accelerator",
+            "accelerate/optimizer",
+            "accelerate/utils/operations",
+            "accelerator(",
+            "accelerator.",
+        ),
+    ),
+    ("deepspeed", ("deepspeed/", "[deepspeed]", "deepspeed.initialize")),
+    ("loop", ("gradscaler(", "scaler.step(", "loss.backward()", "scaler.scale(")),
+)
+_CAPABILITIES = {
+    (3, 7): "k80",
+    (5, 2): "m40|m60",
+    (6, 0): "p100",
+    (6, 1): "p40|gtx ?10[5-8]0|titan xp",
+    (7, 0): "v100s?|titan v",
+    (7, 5): "t4|(?:rtx ?)20[678]0|20[678]0 ?ti|gtx ?16[56]0|titan rtx|quadro rtx ?[4568]000",
+    (8, 0): "a100|a800|a30",
+    (8, 6): "a10g?|a40|a[456]000|rtx ?30[5-9]0",
+    (8, 9): "l4|l40s?|rtx ?40[5-9]0",
+    (9, 0): "h100|h200|h800|h20",
+    (10, 0): "b200",
+    (12, 0): "rtx ?50[6-9]0",
+}
+_LIBRARIES = "torch|transformers|peft|bitsandbytes|accelerate|deepspeed|trl|lightning"
+_VERSION = rf"(?<!in py)({_LIBRARIES})`?(?:\.__version__| version(?: \(gpu\?\))?)?(?: is)?[-:=\s\"']{{1,40}}v?(\d{{1,2}}\.\d{{1,3}}(?:\.\w{{1,9}}){{0,2}}(?:\+\w{{1,12}})?)"
+_IS_ON = r"(?:_enabled)?[\"']?[\s.:={]{1,40}(?:\"enabled\": ?)?true"
+_IS_NOT_OFF = r"\b(?![\"']?[ =:,]{1,3}['\"]?(?:false|0|no|action|type|default))"
+_ASKS_FOR_FP16 = (
+    rf"fp16{_IS_ON}|--fp16{_IS_NOT_OFF}|precision(?: type)?\W{{1,4}}(?:fp16|16\b(?!-true))|using 16bit|amp fp16"
+    r"|autocast\([^)\n]{0,60}\.float16|compute dtype: torch\.float16"
+)
+_ASKS_FOR_BF16 = (
+    rf"(?:bf16|bfloat16){_IS_ON}|--bf16{_IS_NOT_OFF}|precision(?: type)?\W{{1,4}}bf16|using bfloat16"
+    r"|autocast\([^)\n]{0,60}\.bfloat16|compute dtype: torch\.bfloat16"
+)
+
+
+def read_setup(text: str, frames: list[Frame]) -> Setup:
+    paths = "\n".join({frame.path: None for frame in frames})
+    lines = f"{text}\n{paths}".lower().replace("\\", "/").split("\n")
+    text = "\n".join(line for line in lines if not (line.lstrip().startswith("#") and "=" in line))
+    gpu, capability = _gpu(text)
+    return Setup(
+        framework=next((name for name, signs in _FRAMEWORKS if any(sign in text for sign in signs)), None),
+        precision=_precision(text),
+        quantization=_quantization(text),
+        adapters=True if "peft" in text or re.search(r"(?<![a-z])q?[ld]ora", text) else None,
+        gpu=gpu,
+        capability=capability,
+        versions=dict(re.findall(_VERSION, text)),
+    )
+
+
+def _precision(text: str) -> str | None:
+    if "16" not in text:
+        return None
+    if re.search(_ASKS_FOR_FP16, text):
+        return "float16"
+    if "bf" in text and re.search(_ASKS_FOR_BF16, text):
+        return "bfloat16"
+    said = re.findall(r"(fine |works |ok |trained |not )?\b(?:in|with|using|under|on) `?(fp16|bf16|bfloat16)\b", text)
+    said += [("", name) for name in re.findall(r"\b(fp16|bf16) (?:training|run|fine-?tun|lora|amp)", text)]
+    named = {"float16" if name == "fp16" else "bfloat16" for aside, name in said if not aside}
+    return named.pop() if len(named) == 1 else None
+
+
+def _quantization(text: str) -> Quantization | None:
+    if not any(sign in text for sign in ("bit", "int8", "nf4", "qlora")):
+        return None
+    text = re.sub(
+        r"(?:without|not|no|removed?|dropp?(?:ed|ing)?) (?:using |quantization \()?`?(?:load_in_)?[48].?bit", "", text
+    )
+    if re.search(rf"load_in_4bit{_IS_ON}|--load_in_4bit|linear4bit|matmul_?4bit|quantization_bit\W{{1,3}}4", text):
+        return "4bit"
+    if re.search(
+        rf"load_(?:in_)?8bit{_IS_ON}|--load_(?:in_)?8bit|8bitlt|int8_training\(|quantization_bit\W{{1,3}}8", text
+    ):
+        return "8bit"
+    if re.search(r"(?<![\w.])(?:4.?bit|qlora|nf4)\b", text):
+        return "4bit"
+    return "8bit" if re.search(r"(?<![\w.])(?<!adam )(?<!adamw )(?:8.?bit|int8)\b(?!.?(?:adam|optim))", text) else None
+
+
+def _gpu(text: str) -> tuple[str | None, tuple[int, int] | None]:
+    """The oldest that the paste names: where there are two, it is the one that fails."""
+    names = set(
+        re.findall(rf"(?<![a-z0-9/.])(?:\dx|tesla)?({'|'.join(_CAPABILITIES.values())})(?:s|ti)?(?![a-z0-9/])", text)
+    )
+    found: list[tuple[tuple[int, int], str | None]] = [
+        (capability, name.upper())
+        for name in sorted(names)
+        for capability, pattern in _CAPABILITIES.items()
+        if re.fullmatch(pattern, name)
+    ]
+    if "capability" in text or "cuda: " in text:
+        stated = re.findall(
+            r"(?:capability(?: among gpus detected| is)?:? \(?|\. cuda: )(\d{1,2})[.,] ?(\d)\b(?! or)", text
+        )
+        found += [((int(major), int(minor)), None) for major, minor in stated]
+    capability, name = min(found, key=lambda gpu: gpu[0], default=(None, None))
+    return name, capability
