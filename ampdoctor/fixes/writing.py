@@ -1,0 +1,110 @@
+"""Writes changes to disk: every file whole, and all of them or none."""
+
+import os
+import shutil
+import signal
+import stat
+import tempfile
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from ampdoctor.fixes.errors import WriteError
+from ampdoctor.fixes.files import Change
+
+_UNTOUCHED = "no file was changed"
+
+
+class WriteInterrupted(KeyboardInterrupt):
+    """Ctrl-C came during the write. The message says what state the files are in."""
+
+
+def write(changes: Sequence[Change]) -> None:
+    """Raises `WriteError`, or `WriteInterrupted` after Ctrl-C."""
+    with _interrupts_held() as interrupts, _spare_files() as spares:
+        staged = []
+        for change in changes:
+            with _failure_named(change):
+                _require_writable(change)
+                # The old content is staged too, so that undoing needs no space on a full disk.
+                staged.append((change, _stage(change, change.after, spares), _stage(change, change.before, spares)))
+        done: list[tuple[Change, Path]] = []
+        try:
+            for change, new, old in staged:
+                with _failure_named(change):
+                    _require_writable(change)
+                    os.replace(new, change.path)
+                done.append((change, old))
+            if interrupts:
+                raise WriteInterrupted(f"interrupted; {_UNTOUCHED}")
+        except BaseException:
+            _undo(done)
+            raise
+
+
+def _undo(done: Sequence[tuple[Change, Path]]) -> None:
+    stuck = []
+    for change, old in done:
+        try:
+            os.replace(old, change.path)
+        except OSError:
+            stuck.append(change.name)
+    if stuck:
+        raise WriteError(f"the fix was written only in part: {', '.join(stuck)} changed, and the other files did not")
+
+
+def _require_writable(change: Change) -> None:
+    if change.path.is_symlink() or change.path.read_bytes() != change.before:
+        raise WriteError(f"{change.name} has changed since it was read; {_UNTOUCHED}")
+    # The mode counts by itself, as root may write anything and a rename ignores it.
+    if not change.path.stat().st_mode & stat.S_IWUSR or not os.access(change.path, os.W_OK):
+        raise WriteError(f"{change.name} is read-only; {_UNTOUCHED}")
+
+
+def _stage(change: Change, content: bytes, spares: list[Path]) -> Path:
+    descriptor, name = tempfile.mkstemp(dir=change.path.parent, prefix=".ampdoctor-")
+    spares.append(Path(name))
+    with open(descriptor, "wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+    if hasattr(os, "chown"):
+        with suppress(OSError):  # Only root may give a file away.
+            old = change.path.stat()
+            os.chown(name, old.st_uid, old.st_gid)
+    shutil.copymode(change.path, name)
+    return Path(name)
+
+
+@contextmanager
+def _failure_named(change: Change) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise WriteError(f"{change.name} cannot be written: {error.strerror or error}; {_UNTOUCHED}") from error
+
+
+@contextmanager
+def _spare_files() -> Iterator[list[Path]]:
+    spares: list[Path] = []
+    try:
+        yield spares
+    finally:
+        for spare in spares:
+            with suppress(OSError):
+                spare.unlink()
+
+
+@contextmanager
+def _interrupts_held() -> Iterator[list[int]]:
+    """Ctrl-C is noted and acted on at one point, so that it cannot fall between a rename and its record."""
+    interrupts: list[int] = []
+    if threading.current_thread() is not threading.main_thread():
+        yield interrupts
+        return
+    previous = signal.signal(signal.SIGINT, lambda number, _: interrupts.append(number))
+    try:
+        yield interrupts
+    finally:
+        signal.signal(signal.SIGINT, previous)
