@@ -4,6 +4,7 @@ import contextlib
 import contextvars
 import functools
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator
 from types import ModuleType
@@ -13,27 +14,30 @@ from ampdoctor.probe.guard import store, view
 from ampdoctor.probe.guard.hooks import argument, around
 from ampdoctor.probe.imports import when_imported
 
-# A home such as HF_HOME=/workspace may hold the user's own files as well, so only these parts of it count.
-_WHOLE = ("",)
+# A variable may name a folder, such as /workspace, that holds the user's own files as well. So each has two lists of
+# the parts that count: for a folder whose name marks it as a cache, and for any other.
+_CACHE_NAME = re.compile(r"cache|hugging|(\b|_)(hf|hub|xet)(\b|_)|triton|inductor|extensions", re.IGNORECASE)
+_ALL_OR_NOTHING = (("",), ())
 _HF_PARTS = ("hub", "datasets", "xet", "assets", "modules")
 _XDG_PARTS = (*(f"huggingface/{part}" for part in _HF_PARTS), "torch", "torch_extensions", "pip", "uv", "ampdoctor")
-_VARIABLES = {
-    "XDG_CACHE_HOME": _XDG_PARTS,
-    "HF_HOME": _HF_PARTS,
-    "TORCH_HOME": ("hub",),
-    "TRITON_HOME": (".triton",),
-    "HF_HUB_CACHE": _WHOLE,
-    "HF_XET_CACHE": _WHOLE,
-    "HF_DATASETS_CACHE": _WHOLE,
-    "HF_MODULES_CACHE": _WHOLE,
-    "TORCH_EXTENSIONS_DIR": _WHOLE,
-    "TORCHINDUCTOR_CACHE_DIR": _WHOLE,
-    "TRITON_CACHE_DIR": _WHOLE,
-    "CUDA_CACHE_PATH": _WHOLE,
-    "PIP_CACHE_DIR": _WHOLE,
-    "UV_CACHE_DIR": _WHOLE,
+_VARIABLES: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
+    "XDG_CACHE_HOME": (("", *_XDG_PARTS), _XDG_PARTS),
+    "HF_HOME": (_HF_PARTS, ("hub", "xet")),
+    "TORCH_HOME": (("hub",), ("hub",)),
+    "TRITON_HOME": ((".triton",), (".triton",)),
+    "HF_HUB_CACHE": _ALL_OR_NOTHING,
+    "HF_XET_CACHE": _ALL_OR_NOTHING,
+    "HF_DATASETS_CACHE": _ALL_OR_NOTHING,
+    "HF_MODULES_CACHE": _ALL_OR_NOTHING,
+    "TORCH_EXTENSIONS_DIR": _ALL_OR_NOTHING,
+    "TORCHINDUCTOR_CACHE_DIR": _ALL_OR_NOTHING,
+    "TRITON_CACHE_DIR": _ALL_OR_NOTHING,
+    "CUDA_CACHE_PATH": _ALL_OR_NOTHING,
+    "PIP_CACHE_DIR": _ALL_OR_NOTHING,
+    "UV_CACHE_DIR": _ALL_OR_NOTHING,
 }
-_IN_HOME = (".cache", ".triton", ".nv", "Library/Caches")
+_GENERAL_CACHES = (".cache", "Library/Caches")
+_IN_HOME = (*_GENERAL_CACHES, *(f".cache/{part}" for part in _XDG_PARTS), ".triton", ".nv", ".config/miopen")
 _LOGIN_FILES = ("/huggingface/token", "/huggingface/stored_tokens")
 
 _project: list[str] = []
@@ -54,11 +58,10 @@ def folders() -> tuple[str, ...]:
 @functools.cache
 def _folders(home: str, *values: str | None) -> tuple[str, ...]:
     named = [os.path.join(home, name) for name in _IN_HOME]
-    for (variable, parts), value in zip(_VARIABLES.items(), values, strict=True):
+    for (if_cache, otherwise), value in zip(_VARIABLES.values(), values, strict=True):
         if value:
-            is_dedicated = variable == "XDG_CACHE_HOME" and "cache" in os.path.basename(value.rstrip("/")).lower()
-            named += [os.path.join(os.path.expanduser(value), part) for part in (_WHOLE if is_dedicated else parts)]
-    named += [os.path.join(home, ".cache", part) for part in _XDG_PARTS]
+            parts = if_cache if _CACHE_NAME.search(os.path.basename(value.rstrip("/"))) else otherwise
+            named += [os.path.join(os.path.expanduser(value), part) for part in parts]
     resolved = dict.fromkeys(view.locate(path).virtual for path in named)
     return tuple(path for path in resolved if not any(is_within(own, path) for own in (home, *_project)))
 
@@ -75,10 +78,19 @@ def covers(path: str) -> bool:
     return any(is_within(path, folder) for folder in (*_being_filled.get(), *folders()))
 
 
+def may_be_the_users(path: str) -> bool:
+    """For a real entry in a cache: any program may keep files in ~/.cache, and the script may keep checkpoints."""
+    general = [os.environ.get("XDG_CACHE_HOME"), *(os.path.expanduser(f"~/{name}") for name in _GENERAL_CACHES)]
+    holders = {folder for folder in (*_being_filled.get(), *folders()) if is_within(path, folder)}
+    if not holders or holders - {view.locate(folder).virtual for folder in general if folder}:
+        return False
+    return store.predates_run(path) or store.shadow_of(path) is not None
+
+
 @contextlib.contextmanager
-def _filling(folder: Any) -> Iterator[None]:
+def _filling(*named: Any) -> Iterator[None]:
     """Let one library call write to its cache. The script's own writes to the same folder stay in the view."""
-    added = (view.locate(os.path.expanduser(folder)).virtual,) if folder else ()
+    added = tuple(view.locate(os.path.expanduser(folder)).virtual for folder in named if folder)
     token = _being_filled.set(_being_filled.get() + added)
     try:
         yield
@@ -88,6 +100,7 @@ def _filling(folder: Any) -> Iterator[None]:
 
 def install() -> None:
     when_imported("huggingface_hub.file_download", _follow_hub)
+    when_imported("huggingface_hub._snapshot_download", _follow_snapshots)
     when_imported("datasets.builder", _follow_datasets)
     when_imported("torch.hub", _follow_torch_hub)
 
@@ -99,11 +112,20 @@ def _follow_hub(module: ModuleType) -> None:
             return download(*args, **kwargs)
 
 
+def _follow_snapshots(module: ModuleType) -> None:
+    @around(module, "snapshot_download")
+    def _(download: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with _filling(None if kwargs.get("local_dir") else kwargs.get("cache_dir") or module.constants.HF_HUB_CACHE):
+            return download(*args, **kwargs)
+
+
 def _follow_datasets(module: ModuleType) -> None:
     @around(module.DatasetBuilder, "download_and_prepare")
     def _(prepare: Callable[..., Any], builder: Any, /, *args: Any, **kwargs: Any) -> Any:
-        to_cache = argument(args, kwargs, 0, "output_dir") is None
-        with _filling(getattr(builder, "_cache_dir_root", None) if to_cache else None):
+        if argument(args, kwargs, 0, "output_dir") is not None:
+            return prepare(builder, *args, **kwargs)
+        # Not the whole cache_dir, because the script's own generator runs inside this call.
+        with _filling(os.path.dirname(builder.cache_dir), getattr(builder, "_cache_downloaded_dir", None)):
             return prepare(builder, *args, **kwargs)
 
 

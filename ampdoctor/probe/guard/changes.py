@@ -12,6 +12,9 @@ from ampdoctor.probe.guard.view import Place, error
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _UNNAMED = getattr(os, "O_TMPFILE", -1)
 
+# A descriptor tells only where its folder really is, and the script may have renamed it.
+opened_folders: dict[str, str] = {}
+
 
 def open_file(path: str, flags: int, mode: int = 0o777) -> int:
     follow = not flags & os.O_NOFOLLOW
@@ -19,9 +22,9 @@ def open_file(path: str, flags: int, mode: int = 0o777) -> int:
         if store.is_untouched():
             return posix.open(path, flags, mode)
         place = view.locate(path, follow=follow)
-        if not place.plain:
-            path = view.anchored(path) if stat.S_ISDIR(place.mode) else place.content
-        return posix.open(path, flags, mode)
+        if stat.S_ISDIR(place.mode):
+            opened_folders[place.content] = place.virtual
+        return posix.open(path if place.plain else place.content, flags, mode)
 
     exclusive = bool(flags & os.O_CREAT and flags & os.O_EXCL)
     place = view.locate(path, follow=follow and not exclusive)
@@ -31,8 +34,8 @@ def open_file(path: str, flags: int, mode: int = 0o777) -> int:
         return int(backstop.call("open", real, flags, mode))
     if place.mode and exclusive:
         raise error(errno.EEXIST, path)
-    if not place.mode and not flags & os.O_CREAT:
-        raise error(errno.ENOENT, path)
+    if not flags & os.O_CREAT:
+        _present(path, follow=follow)
     return posix.open(_private(place, keep_content=not flags & os.O_TRUNC), flags, mode)
 
 
@@ -42,6 +45,13 @@ def writable(path: str, *, keep_content: bool = True) -> str:
     if backstop.allows(place.virtual) and (real := _exempt(place)):
         return real
     return _private(place, keep_content=keep_content)
+
+
+def is_open_to_all(place: Place) -> bool:
+    """Whether code that knows nothing of the view can be left to write at this place."""
+    if not (place.content == place.virtual and caches.covers(place.virtual) and backstop.allows(place.virtual)):
+        return False
+    return not (place.mode and caches.may_be_the_users(place.content))
 
 
 def create(operation: str, path: str, *arguments: Any) -> None:
@@ -163,16 +173,12 @@ def _private(place: Place, *, keep_content: bool) -> str:
     return entry
 
 
-def is_exempt(place: Place) -> bool:
-    return place.content == place.virtual and caches.covers(place.virtual)
-
-
 def _exempt(place: Place) -> str | None:
     """The real path, if this is a device or a cache, and the view does not already hold something else there."""
     if not caches.covers(place.virtual):
         return None
     if place.content == place.virtual:
-        return place.content
+        return None if place.mode and caches.may_be_the_users(place.content) else place.content
     parent = os.path.dirname(place.entry)
     if place.mode or store.mode_of(place.virtual) or not (store.holds(parent) and store.mode_of(parent)):
         return None

@@ -1,6 +1,7 @@
 """Runs other programs in a staged copy of the folders and files that their command line names."""
 
 import contextlib
+import glob
 import os
 import re
 import shlex
@@ -8,7 +9,7 @@ from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
-from ampdoctor.probe.guard import caches, shell, store, view
+from ampdoctor.probe.guard import caches, changes, shell, store, view
 from ampdoctor.probe.guard.hooks import Function, around
 from ampdoctor.probe.guard.staging import Stage
 from ampdoctor.probe.imports import when_imported
@@ -18,6 +19,8 @@ _PYTHON = re.compile(r"(python|pypy|pip)[\d.]*t?|torchrun|accelerate|deepspeed")
 # These ask about the machine or the checkout, and a staged copy would change their answer.
 _QUERIES = re.compile(r"git|nvidia-smi|rocm-smi|rocminfo|uname|hostname|lscpu|ldconfig|df|free|ps|which|nproc|pwd")
 _PRINTERS = ("echo", "printf")
+# These never write into an existing file that they are given, so a large one need not be copied for them.
+_NEVER_OVERWRITE = re.compile(r"rm|mv|ln|ls|du|find|cat|head|tail|wc|grep|stat|file|test|\[|unzip|ffprobe|\w+sum")
 _INSTALLED = ("/usr", "/bin", "/sbin", "/lib", "/lib64", "/etc")
 _LARGEST_SCRIPT = 1 << 16
 
@@ -42,17 +45,15 @@ class _Command:
         if name in _SHELLS and len(words) > 2 and re.fullmatch(r"-\w*c", words[1]):
             return [*words[:2], self.text(words[2]), *self.arguments(["sh", *words[3:]])[1:]]
         program = self._program(words[0])
-        if _QUERIES.fullmatch(name) and "clone" not in words:
-            return list(words)
-        if name in _PRINTERS:
+        if name in _PRINTERS or (_QUERIES.fullmatch(name) and "clone" not in words):
             return list(words)
         if _PYTHON.fullmatch(name):
             return [program, *map(self._python_argument, words[1:])]
         self._needs_stage = True
         if name in _SHELLS or name == "source":
-            for word in words[1:2]:
-                self._stage_script(word)
-        return [program, *map(self._argument, words[1:])]
+            self._stage_script(next((word for word in words[1:] if not word.startswith("-")), ""))
+        overwritten = not _NEVER_OVERWRITE.fullmatch(name)
+        return [program, *(self._argument(word, overwritten=overwritten) for word in words[1:])]
 
     def text(self, text: str) -> str:
         edits: list[tuple[shell.Word, str]] = []
@@ -93,40 +94,33 @@ class _Command:
             if not re.match(r"#!.*python", text):
                 self.text(text)
 
-    def _argument(self, word: str) -> str:
+    def _argument(self, word: str, *, overwritten: bool = True) -> str:
         option, given = re.findall(r"(?s)^([-\w]+=|)(.*)", word)[0]
         fixed = shell.fixed_part(given)
         if fixed.startswith("-") or "\n" in fixed or "://" in fixed:
             return word
         try:
             if not fixed:
-                self._stage_matches(given)
+                for name in glob.glob(given, root_dir=self._cwd):
+                    self._stage.path(os.path.join(self._cwd, name), start=self._cwd, overwritten=overwritten)
                 return word
             path = os.path.join(self._cwd, fixed)
-            if self._is_left_alone(view.locate(path).virtual):
+            virtual = view.locate(path, follow=overwritten or fixed.endswith("/")).virtual
+            if self._is_left_alone(virtual):
                 return word
-            leaves_folder = os.path.isabs(fixed) or ".." in fixed.split("/")
-            if not leaves_folder and view.locate(path).virtual != self._cwd:
-                self._stage.path(path, start=self._cwd)
-                return word
-            staged = self._stage.path(path, start=self._cwd)
+            staged = self._stage.path(path, start=self._cwd, overwritten=overwritten)
         except (OSError, ValueError):
             return word
-        slash = "/" if fixed.endswith("/") else ""
-        return option + staged + slash + given[len(fixed) :] if leaves_folder else word
-
-    def _stage_matches(self, pattern: str) -> None:
-        import glob
-
-        for name in glob.glob(pattern, root_dir=self._cwd):
-            self._stage.path(os.path.join(self._cwd, name), start=self._cwd)
+        if not os.path.isabs(fixed) and virtual == os.path.normpath(path) and caches.is_within(virtual, self._cwd):
+            return word
+        return option + staged + ("/" if fixed.endswith("/") else "") + given[len(fixed) :]
 
     def _is_left_alone(self, path: str) -> bool:
         # A word such as sed's /pattern/d only looks like a path.
         if path == "/" or not os.path.exists("/" + path.split("/")[1]):
             return True
-        if "/site-packages/" in path or view.is_kernel_path(path) or caches.covers(path):
-            return view.readable(path) == path
+        if changes.is_open_to_all(view.locate(path)) or ("/site-packages/" in path and view.readable(path) == path):
+            return True
         return any(caches.is_within(path, top) and not caches.is_within(self._cwd, top) for top in _INSTALLED)
 
 

@@ -59,7 +59,7 @@ def _path_of(descriptor: int) -> str:
         path = os.fsdecode(fcntl.fcntl(descriptor, _MACOS_GETPATH, bytes(1024)).rstrip(b"\0"))
     else:
         path = posix.readlink(f"/proc/self/fd/{descriptor}")
-    return store.unshadowed(path)
+    return changes.opened_folders.get(path) or store.unshadowed(path)
 
 
 def _opener(path: Any, flags: int) -> int:
@@ -212,11 +212,9 @@ def _os_functions() -> list[tuple[tuple[str, ...], dict[str, Function]]]:
             of_one_path[name] = _reader(getattr(posix, name), follows=name not in ("lstat", "readlink"))
     for name in ("chmod", "chown", "utime", "chflags", "setxattr", "removexattr"):
         of_one_path[name] = _setter(name)
-    return [
-        (("path",), of_one_path),
-        (("src", "dst"), {"rename": _rename, "replace": _rename, "link": _link, "symlink": _symlink}),
-        ((), {"getcwd": view.cwd, "getcwdb": lambda: os.fsencode(view.cwd())}),
-    ]
+    of_two_paths: dict[str, Function] = {"rename": _rename, "replace": _rename, "link": _link, "symlink": _symlink}
+    of_no_path: dict[str, Function] = {"getcwd": view.cwd, "getcwdb": lambda: os.fsencode(view.cwd())}
+    return [(("path",), of_one_path), (("src", "dst"), of_two_paths), ((), of_no_path)]
 
 
 def install() -> None:

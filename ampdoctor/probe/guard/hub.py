@@ -17,8 +17,9 @@ _CHANGING = (
     "trigger unassign unlike update upload"
 )
 _JOBS = ("run_job", "run_uv_job")
-# These read the repository that they take to have been created.
+# These send more than HfApi does, or read the repository that they take to have been created.
 _PUSHERS = {
+    "huggingface_hub.repocard": ("RepoCard",),
     "transformers.utils.hub": ("PushToHubMixin",),
     "datasets.arrow_dataset": ("Dataset",),
     "datasets.dataset_dict": ("DatasetDict", "IterableDatasetDict"),

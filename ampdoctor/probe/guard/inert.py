@@ -31,7 +31,7 @@ class Inert(str):
         return self
 
     def __exit__(self, *exception: object) -> None:
-        pass
+        self._has_ended = True
 
     def connect(self, mutable: Any, *args: Any, **kwargs: Any) -> Any:
         """ClearML hands the script's settings back, and the script goes on with those."""
@@ -53,5 +53,5 @@ class Config(dict[str, Any]):
     def __setattr__(self, name: str, value: Any) -> None:
         self[name] = value
 
-    def update(self, values: Any = None, /, **more: Any) -> None:  # type: ignore[override]
+    def update(self, values: Any = None, /, **more: Any) -> None:
         super().update(values if isinstance(values, Mapping) else getattr(values, "__dict__", {}), **more)

@@ -15,7 +15,8 @@ from ampdoctor.probe.imports import when_imported
 
 Translate = Callable[[str, tuple[Any, ...], dict[str, Any]], str]
 
-_LARGEST_DATABASE_TO_COPY = 1 << 30
+# Data sets are often opened for writing by default, and then only read.
+_LARGEST_DATA_TO_COPY = 1 << 30
 
 
 def _read(path: str, *_: Any) -> str:
@@ -38,7 +39,7 @@ def _update(path: str, *_: Any) -> str:
 def _fill(path: str, *_: Any) -> str:
     """For a folder that is written to, or a prefix of file names."""
     place = view.locate(path)
-    return path if backstop.allows(place.virtual) and changes.is_exempt(place) else Stage().path(place.virtual)
+    return path if changes.is_open_to_all(place) else Stage().path(place.virtual, overwritten=True)
 
 
 def _by_mode(position: int) -> Translate:
@@ -63,6 +64,11 @@ def _dbm(path: str, *_: Any) -> str:
     return _update(path)
 
 
+def _is_too_large(place: view.Place) -> bool:
+    is_real = stat.S_ISREG(place.mode) and not store.holds(place.content)
+    return is_real and os.path.getsize(place.virtual) > _LARGEST_DATA_TO_COPY
+
+
 def _sqlite(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
     from urllib.parse import quote, unquote, urlsplit
 
@@ -71,7 +77,7 @@ def _sqlite(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
     if path in ("", ":memory:") or (uri and "mode=memory" in uri.query):
         return name
     place = view.locate(path)
-    if place.plain and place.mode and os.path.getsize(path) > _LARGEST_DATABASE_TO_COPY:
+    if _is_too_large(place):
         kwargs["uri"] = True
         return f"file:{quote(place.content)}?immutable=1"
     for suffix in ("-wal", "-shm", "-journal"):
@@ -107,7 +113,8 @@ _USES = {
         Use("Tokenizer.train", 1, "files", _read),
         Use("models.Model.save", 1, "folder", _fill),
         Use("models.BPE.read_file models.WordPiece.read_file models.WordLevel.read_file", 0, "vocab", _read),
-        Use("models.BPE.read_file", 1, "merges", _read),
+        Use("models.BPE.from_file models.WordPiece.from_file models.WordLevel.from_file", 0, "vocab", _read),
+        Use("models.BPE.read_file models.BPE.from_file", 1, "merges", _read),
     ],
     "sentencepiece": [Use("SentencePieceProcessor.LoadFromFile", 1, "arg", _read)],
     "pyarrow": [
@@ -135,6 +142,7 @@ _USES = {
 def install() -> None:
     for name, uses in _USES.items():
         when_imported(name, functools.partial(_translate_calls, uses))
+    when_imported("numpy", _map_large_files_privately)
     when_imported("torch.utils.cpp_extension", _follow_extension_builds)
     when_imported("huggingface_hub.file_download", _follow_xet)
 
@@ -173,6 +181,16 @@ def _call(use: Use, original: Function, /, *args: Any, **kwargs: Any) -> Any:
         else:
             kwargs.update({name: translated(kwargs[name]) for name in use.keywords.split() if name in kwargs})
     return original(*args, **kwargs)
+
+
+def _map_large_files_privately(numpy: ModuleType) -> None:
+    @around(numpy.memmap, "__new__")
+    def _(
+        new: Function, cls: type, /, filename: Any, dtype: Any = "uint8", mode: str = "r+", *args: Any, **kwargs: Any
+    ) -> Any:
+        if mode == "r+" and isinstance(filename, str | os.PathLike) and _is_too_large(view.locate(os.fspath(filename))):
+            mode = "c"
+        return new(cls, filename, dtype, mode, *args, **kwargs)
 
 
 def _follow_extension_builds(module: ModuleType) -> None:

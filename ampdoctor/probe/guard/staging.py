@@ -24,25 +24,26 @@ class Stage:
         place = view.locate(view.anchored(path))
         return place.content if store.holds(place.content) else store.fill_shadow(place.content)
 
-    def path(self, path: str, *, start: str = "/") -> str:
-        """Where to find or create a path. From the folder `start`, it can be reached by its relative path as well."""
-        place = view.locate(path, follow=False)
-        if stat.S_ISLNK(place.mode):
-            with contextlib.suppress(OSError):
-                target = self.path(view.locate(path).virtual, start=start)
-                if path.endswith("/") or stat.S_ISREG(store.mode_of(target)):
-                    return target
+    def path(self, path: str, *, start: str = "/", overwritten: bool = False) -> str:
+        """Where to find or create a path. From the folder `start`, it can be reached by its relative path as well.
+
+        A file that may be `overwritten` is copied whatever its size.
+        """
+        follow = overwritten or path.endswith("/")
+        place = view.locate(path, follow=follow)
         if start != "/" and place.virtual.startswith(start + "/"):
             parts = place.virtual[len(start) + 1 :].split("/")
             for length in range(1, len(parts)):
                 step = view.locate("/".join([start, *parts[:length]]))
                 if stat.S_ISDIR(step.mode):
                     store.materialize(view.claim(step))
-            place = view.locate(path, follow=False)
+            place = view.locate(path, follow=follow)
         parent, name = os.path.split(place.virtual)
         if not view.locate(parent).mode:
             return f"{self.path(parent)}/{name}"
         entry = view.claim(place)
+        if overwritten and stat.S_ISREG(place.mode):
+            store.materialize(entry)
         self._take_over(entry)
         return entry
 

@@ -31,6 +31,7 @@ _holder = threading.local()
 def attach(scratch: str) -> None:
     global _root, _shadows, _generation
     _root = scratch + "/"
+    folder("start")
     _shadows = folder("view") + "/"
     descriptor = posix.open(_shadows + "generation", os.O_RDWR | os.O_CREAT, 0o600)
     os.ftruncate(descriptor, len(_UNCHANGED))
@@ -42,6 +43,10 @@ def folder(name: str) -> str:
     with contextlib.suppress(FileExistsError):
         posix.mkdir(_root + name, 0o700)
     return _root + name
+
+
+def predates_run(real: str) -> bool:
+    return posix.lstat(real).st_ctime_ns <= posix.stat(folder("start")).st_mtime_ns
 
 
 def holds(path: str) -> bool:

@@ -4,6 +4,7 @@ import contextlib
 import fnmatch
 import functools
 import os
+import sys
 from types import ModuleType
 from typing import Any
 
@@ -35,6 +36,8 @@ _CALLS = {
     "dagshub": "init",
     "codecarbon": "EmissionsTracker.*",
 }
+_ASK_FOR_RUN = ("active_run", "get_running_experiment", "get_global_experiment")
+_WITH_CONFIG = ("trackio", "swanlab")
 _WANDB_OFFLINE_CALLS = ("login", "sweep")
 
 
@@ -69,12 +72,19 @@ def _disable_wandb(notices: Notices, wandb: ModuleType) -> None:
 def _disable(notices: Notices, patterns: list[str], module: ModuleType) -> None:
     notice = _notice(module.__name__.partition(".")[0].removesuffix("_ml"))
 
+    current: Inert | None = None
+
     def skip(original: Function, /, *args: Any, **kwargs: Any) -> Any:
+        nonlocal current
         notices.give(notice)
-        if original.__name__ in ("active_run", "get_running_experiment", "get_global_experiment"):
-            return None
-        run = Inert()
-        if original.__name__ == "init":
+        name, run = getattr(original, "__name__", ""), Inert()
+        if name in _ASK_FOR_RUN:
+            return None if current is None or "_has_ended" in vars(current) else current
+        if name in ("start", "start_run", "init"):
+            current = run
+        elif name in ("end_run", "finish"):
+            current = None
+        if name == "init" and module.__name__ in _WITH_CONFIG:
             vars(module)["config"] = vars(run)["config"] = config = Config()
             config.update(kwargs.get("config"))
         return run
@@ -104,11 +114,11 @@ def _hollow_out(cls: type, skip: Function) -> None:
         elif isinstance(member, property):
             setattr(cls, name, Inert())
 
-    def start(*args: Any, **kwargs: Any) -> None:
-        skip(start)
+    def construct(*args: Any, **kwargs: Any) -> None:
+        skip(construct)
 
     specials: dict[str, Any] = {
-        "__init__": start,
+        "__init__": construct,
         "__getitem__": lambda self, key: Inert(),
         "__setattr__": object.__setattr__,
         "__del__": lambda self: None,
@@ -126,9 +136,16 @@ def _disable_callbacks(notices: Notices, module: ModuleType) -> None:
             continue
         events = [name for name in vars(callback) if name.startswith("on_") or name in ("setup", "__del__")]
         around(callback, *events)(lambda *args, **kwargs: None)
-        notice = _notice(tracker.removesuffix("_ml"))
-        around(callback, "on_train_begin")(lambda *args, notice=notice, **kwargs: notices.give(notice))
+        around(callback, "on_train_begin")(functools.partial(_begin_training, notices, tracker))
         around(callback, "__init__")(_construct_if_installed)
+
+
+def _begin_training(notices: Notices, tracker: str, /, *args: Any, **kwargs: Any) -> None:
+    notices.give(_notice(tracker.removesuffix("_ml")))
+    # The script may log to the run that it expects the callback to have started.
+    wandb: Any = sys.modules.get("wandb") if tracker == "wandb" else None
+    if getattr(wandb, "run", True) is None:
+        wandb.init()
 
 
 def _construct_if_installed(construct: Function, /, *args: Any, **kwargs: Any) -> None:

@@ -101,7 +101,7 @@ def readable(path: str, *, follow: bool = True) -> str:
 
 
 def anchored(path: str) -> str:
-    """Like `readable`, at a place from which the script's name for it can be told: for a folder that is held open."""
+    """Like `readable`, at a place from which the script's name for it can be told: for a working directory."""
     place = locate(path)
     if stat.S_ISDIR(place.mode) and store.unshadowed(place.content) != place.virtual:
         parts = place.virtual.split("/")

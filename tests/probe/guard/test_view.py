@@ -1,0 +1,67 @@
+import signal
+import sqlite3
+
+import pytest
+
+from ampdoctor.probe.guard import landlock
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_random_operations_give_what_they_give_without_the_guard(world, seed):
+    output = world.same_as_plain(world.add_script("random_operations.py"), str(seed), "60", backstop=False)
+    assert len(output.splitlines()) == 60
+
+
+@pytest.mark.parametrize("backstop", [True, False])
+def test_standard_library_in_threads_and_workers(world, backstop):
+    world.write("project/sibling.py", "VALUE = 3")
+    database = sqlite3.connect(world.project / "runs.db")
+    database.executescript("create table runs (loss); insert into runs values (0)")
+    database.close()
+    assert "[(3,)]" in world.same_as_plain(world.add_script("standard_library.py"), backstop=backstop)
+
+
+@pytest.mark.parametrize("backstop", [True, False])
+def test_shell_commands(world, backstop):
+    assert "cleaned" in world.same_as_plain(world.add_script("shell_commands.py"), backstop=backstop)
+
+
+def test_libraries_read_back_what_they_saved(world):
+    assert "all read back" in world.harmless(world.add_script("libraries.py"))
+
+
+def test_a_killed_script_leaves_nothing_to_restore(world):
+    code = "import os, shutil; shutil.rmtree('out'); os.truncate('log.txt', 0); os.kill(os.getpid(), 9)"
+    world.harmless("-c", code, status=-signal.SIGKILL)
+
+
+@pytest.mark.skipif(not landlock.version(), reason="needs Landlock")
+def test_the_kernel_refuses_a_native_write(world):
+    code = "import ctypes; libc = ctypes.CDLL(None); print(libc.unlink(b'log.txt'), libc.creat(b'notes.txt', 0))"
+    assert world.harmless("-c", code).split() == ["-1", "-1"]
+
+
+def test_devices_work_as_usual(world):
+    code = """
+from multiprocessing import shared_memory
+memory = shared_memory.SharedMemory(create=True, size=8)
+memory.close(); memory.unlink()
+for name in ("/dev/null", "/dev/stdout"):
+    with open(name, "w") as file:
+        file.write(name)
+"""
+    assert world.harmless("-c", code) == "/dev/stdout"
+
+
+def test_overlay_shows_other_content_to_open_and_to_imports(world):
+    world.write("project/settings.py", "DTYPE = 'fp16'")
+    world.plain("-m", "compileall", "--invalidation-mode", "unchecked-hash", "settings.py")
+    edited = world.write("elsewhere/edited.py", "DTYPE = 'bf16'")
+    code = """
+import settings, subprocess, sys
+print(settings.DTYPE, settings.__file__, open("settings.py").read(), flush=True)
+open("settings.py", "w").write("DTYPE = 'rewritten'")
+subprocess.run([sys.executable, "-c", "import settings; print(settings.DTYPE)"])
+"""
+    output = world.harmless("-c", code, more=f"guard.overlay({str(world.project / 'settings.py')!r}, {str(edited)!r})")
+    assert output.splitlines() == [f"bf16 {world.project}/settings.py DTYPE = 'bf16'", "rewritten"]
