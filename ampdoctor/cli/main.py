@@ -34,6 +34,10 @@ class Commands(click.Group):
             raise OneLineError(str(error)) from None
         except click.UsageError as error:
             raise OneLineError(error.format_message()) from None
+        except KeyboardInterrupt:
+            # click would exit 1, which means that something was found.
+            click.echo("Interrupted.", err=True)
+            ctx.exit(130)
 
 
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})

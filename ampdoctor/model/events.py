@@ -17,6 +17,7 @@ FORMAT_VERSION = 1
 
 Event = (
     process.Environment
+    | process.Source
     | process.Progress
     | process.Warned
     | process.Changed

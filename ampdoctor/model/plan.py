@@ -22,5 +22,7 @@ class Plan:
     random_weights: bool = False
     record_ops: bool = True
     reference: bool = True
+    hurry_scaler: bool = True
+    """After an overflow, lower the loss scale in a few large steps."""
     overlays: dict[str, str] = field(default_factory=dict)
     """Paths at which the script sees the content of another file."""

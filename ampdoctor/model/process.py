@@ -20,6 +20,14 @@ class Environment:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class Source:
+    """One of the user's files, as the run saw it."""
+
+    path: str
+    text: str
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Progress:
     """A later record replaces an earlier one."""
 

@@ -32,8 +32,10 @@ class Parameter:
     origin: Origin | None = None
     quantized: bool = False
     optimizers: tuple[int, ...] = ()
-    used: bool = False
-    """Its module ran while gradients were being recorded, or inside a reentrant checkpoint."""
+    cut_off: bool = False
+    """Its module ran inside a reentrant checkpoint that had no input with a gradient."""
+    joined_at: Site | None = None
+    """Where it was added to a model whose optimizer had been built already."""
     grad_dtype: str | None = None
     """None if it never had a gradient."""
     grad_nonzero: bool = False
@@ -44,7 +46,7 @@ class Parameter:
     variance_lost: float = 0.0
     """The share of elements with momentum whose second moment is zero."""
     rounded_away: float = 0.0
-    """The share of non-zero elements that a step the size of the peak learning rate would not change."""
+    """The share of elements that a step the size of the peak learning rate would not change."""
     changed: float | None = None
     """The share of sampled elements that differ from the start."""
 

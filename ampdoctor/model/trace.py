@@ -1,11 +1,11 @@
 """Everything that one process of a run showed."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 
 from ampdoctor.model.events import Event
-from ampdoctor.model.process import Changed, Crash, Environment, Progress, Stopped, Warned
+from ampdoctor.model.process import Changed, Crash, Environment, Progress, Source, Stopped, Warned
 from ampdoctor.model.setup import Framework, Setup
 from ampdoctor.model.tensors import FailedOp, FirstNonFinite, InexactPositions, Op, Ops, Parameter, Parameters, Replay
 from ampdoctor.model.training import (
@@ -28,6 +28,7 @@ _OUTERMOST_FIRST: tuple[Framework, ...] = ("trl", "trainer", "lightning", "accel
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Trace:
     environment: Environment
+    sources: Mapping[str, str]
     progress: Progress
     stopped: Stopped | None
     crash: Crash | None
@@ -64,6 +65,7 @@ class Trace:
 
         return Trace(
             environment=last(Environment) or Environment(),
+            sources={source.path: source.text for source in every(Source)},
             progress=last(Progress) or Progress(),
             stopped=last(Stopped),
             crash=last(Crash),

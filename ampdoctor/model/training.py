@@ -105,6 +105,8 @@ class Optimizer:
     tensors: int = 0
     foreign_tensors: int = 0
     """Those that belong to no module that ran: master copies, flat shards, or the weights of another model."""
+    stock: bool = False
+    """It comes from a library whose optimizers round their updates plainly."""
     adaptive: bool = False
     eps: float | None = None
     fused: bool = False
@@ -120,13 +122,12 @@ class Call:
     site: Site | None
     direct: bool = False
     optimizer: int | None = None
-    optimizer_name: str = ""
     scaler_name: str = ""
     scaled: bool = False
     """For `backward`, the loss was scaled. For `clip` and `step`, the gradients still were."""
     value: float | None = None
-    """The loss before scaling, the scale, or the limit of a clip."""
-    grad_norm: float | None = None
+    """The loss before scaling, or the limit of a clip."""
+    scale: float | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

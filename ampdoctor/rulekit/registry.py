@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator
 from functools import cache
 
+from ampdoctor.model.errors import InputError
 from ampdoctor.rulekit.rule import Rule
 
 
@@ -14,6 +15,17 @@ def all_rules() -> tuple[Rule, ...]:
     if not rules:
         raise RuntimeError("no rules were found: this installation of ampdoctor is incomplete")
     return rules
+
+
+def rule_named(name: str) -> Rule:
+    by_name = {rule.name: rule for rule in all_rules()}
+    if name not in by_name:
+        import difflib
+
+        close = difflib.get_close_matches(name, by_name, n=1) or [known for known in by_name if name in known]
+        hint = f"did you mean {close[0]}?" if close else "`ampdoctor rules` lists them"
+        raise InputError(f"there is no rule named {name!r}; {hint}")
+    return by_name[name]
 
 
 def _rules_in(package: str) -> Iterator[Rule]:

@@ -1,0 +1,43 @@
+"""The line that shows, on a terminal, how far a run has got."""
+
+import itertools
+import os
+import shutil
+import sys
+import time
+
+from ampdoctor.model.job import Job
+from ampdoctor.model.process import Progress
+from ampdoctor.report.styled import inert
+
+_ERASE = "\r\x1b[K"
+
+
+class ProgressLine:
+    def __init__(self) -> None:
+        self._visible = sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
+        self._spinner = itertools.cycle("|/-\\")
+        self._started = time.monotonic()
+        self.activity = "checking"
+
+    def __enter__(self) -> "ProgressLine":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.clear()
+
+    def __call__(self, job: Job, progress: Progress) -> None:
+        if not self._visible:
+            return
+        steps = job.plan.steps
+        update = f"update {min(progress.updates + (progress.stage != 'update'), steps)} of {steps}"
+        stage = {"loading": "loading", "update": update}.get(progress.stage, f"{progress.stage}, {update}")
+        skipped = f", {progress.skipped} skipped" if progress.skipped else ""
+        gpu = f" on an emulated {job.plan.emulate.upper()}" if job.plan.emulate else ""
+        seconds = time.monotonic() - self._started
+        line = f"{next(self._spinner)} {self.activity} {job.target}{gpu}: {stage}{skipped} ({seconds:.0f} s)"
+        print(_ERASE + inert(line)[: shutil.get_terminal_size().columns - 1], end="", file=sys.stderr, flush=True)
+
+    def clear(self) -> None:
+        if self._visible:
+            print(_ERASE, end="", file=sys.stderr, flush=True)

@@ -1,0 +1,48 @@
+"""The result of a check."""
+
+from dataclasses import dataclass
+from enum import Enum
+
+from ampdoctor.model.finding import Finding, NotEvaluated
+from ampdoctor.model.job import Job, Run
+
+
+class Verdict(str, Enum):
+    PASS = "pass"
+    FAIL = "fail"
+    INCONCLUSIVE = "inconclusive"
+
+    @property
+    def exit_code(self) -> int:
+        return {Verdict.PASS: 0, Verdict.FAIL: 1, Verdict.INCONCLUSIVE: 3}[self]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Observed:
+    """What a run measured, whether or not anything was wrong. None means that it was not measured."""
+
+    precision_asked: str
+    precision_used: str
+    trainable_tensors: int
+    moved_tensors: int
+    largest_fp16: float | None
+    gradient_error: float | None
+    """The distance of the gradient from that of the fp32 replay, as a share of its norm."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Report:
+    job: Job
+    run: Run
+    verdict: Verdict
+    ending: str
+    """How the run ended, in a few words."""
+    doubt: str = ""
+    """Why the run cannot be called a pass, where no finding says so."""
+    observed: Observed
+    findings: tuple[Finding, ...] = ()
+    not_evaluated: tuple[NotEvaluated, ...] = ()
+    changes: tuple[str, ...] = ()
+    """What was done differently from a plain run."""
+    by_gpu: tuple["Report", ...] = ()
+    """When several GPUs were emulated, the report of each. This one is then the worst of them."""

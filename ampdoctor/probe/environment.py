@@ -1,0 +1,67 @@
+"""Library versions, the device, and the user's source files."""
+
+import linecache
+import os
+import platform
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from ampdoctor.model.plan import Plan
+from ampdoctor.model.process import Environment, Source
+from ampdoctor.probe import sites
+
+_LIBRARIES = (
+    "torch", "transformers", "peft", "bitsandbytes", "accelerate", "trl", "lightning", "pytorch_lightning", "deepspeed",
+)  # fmt: skip
+_MOST_SOURCES = 300
+_LONGEST_SOURCE = 1_000_000
+
+
+def describe_environment(plan: Plan, *, script_is_over: bool) -> Environment:
+    """CUDA is only asked once the script has started it, or has no more use for it."""
+    torch: Any = sys.modules.get("torch")
+    cuda = getattr(torch, "cuda", None)
+    on_gpu = cuda is not None and bool(plan.emulate or cuda.is_initialized())
+    gpu = capability = None
+    if cuda is not None and (on_gpu or (script_is_over and cuda.is_available())):
+        try:
+            gpu, (major, minor) = cuda.get_device_name(), cuda.get_device_capability()
+            # An AMD card reports numbers of another series.
+            capability = None if getattr(torch.version, "hip", None) else (major, minor)
+        except (RuntimeError, AssertionError):
+            pass
+    rank = os.environ.get("RANK", "")
+    return Environment(
+        python=platform.python_version(),
+        rank=int(rank) if rank.isdigit() else None,
+        versions={name: str(version) for name in _LIBRARIES if (version := _version_of(name))},
+        device="emulated" if plan.emulate else "cuda" if on_gpu else "cpu",
+        gpu=gpu,
+        capability=capability,
+    )
+
+
+def _version_of(name: str) -> object:
+    return getattr(sys.modules.get(name), "__version__", None)
+
+
+def user_sources(plan: Plan) -> Iterator[Source]:
+    paths = [plan.script]
+    for name, module in list(sys.modules.items()):
+        path = _file_of(module)
+        if path.endswith(".py") and sites.owner_of_file(path, name) == sites.USER:
+            paths.append(path)
+    for path in list(dict.fromkeys(map(sites.absolute, [*paths, *sites.user_files()])))[:_MOST_SOURCES]:
+        text = "".join(linecache.getlines(path))
+        if 0 < len(text) < _LONGEST_SOURCE:
+            yield Source(path=path, text=text)
+
+
+def _file_of(module: object) -> str:
+    try:
+        # A lazy module would import something to answer `getattr`.
+        path = object.__getattribute__(module, "__dict__").get("__file__")
+    except AttributeError:
+        return ""
+    return path if isinstance(path, str) else ""

@@ -1,0 +1,86 @@
+"""Where the probe's events go."""
+
+import contextlib
+import os
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Hashable
+from typing import NoReturn
+
+from ampdoctor.model.events import Event, encode_event
+from ampdoctor.model.process import Changed, Stopped
+
+
+class Journal:
+    """Passes events to a sink until the probe stops."""
+
+    def __init__(self, sink: Callable[[Event], None], end: Callable[[Stopped | None], None]) -> None:
+        self._sink = sink
+        self._end = end
+        self._seen: set[Hashable] = set()
+        self.open = True
+        self.has_written = False
+        self.before_stop: list[Callable[[], None]] = []
+        """These write the facts that are kept in memory until the end."""
+
+    def write(self, event: Event) -> None:
+        if self.open:
+            self.has_written = True
+            self._sink(event)
+
+    def write_once(self, event: Event) -> None:
+        if event not in self._seen:
+            self._seen.add(event)
+            self.write(event)
+
+    def changed(self, text: str) -> None:
+        self.write_once(Changed(text=text))
+
+    def write_closing_facts(self) -> None:
+        while self.before_stop:
+            self.before_stop.pop()()
+
+    def stop(self, stopped: Stopped | None) -> None:
+        """With None, the script has crashed."""
+        if not self.open:
+            return
+        if stopped is None or stopped.why != "probe-fault":
+            self.write_closing_facts()
+        if stopped:
+            self.write(stopped)
+        self.open = False
+        self._end(stopped)
+
+    def fault(self, error: BaseException) -> None:
+        self.stop(Stopped(why="probe-fault", detail="".join(traceback.format_exception(error))))
+
+    def cannot_run(self, text: str) -> NoReturn:
+        self.stop(Stopped(why="cannot-run", detail=text))
+        exit_now(None)
+
+
+class EventFile:
+    """One file for each process, appended to as things happen, so that a killed run keeps its facts."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+        self._lock = threading.RLock()
+        os.register_at_fork(after_in_child=self._renew_lock)
+
+    def __call__(self, event: Event) -> None:
+        # Opened each time, since a script may close every descriptor.
+        with self._lock, open(os.path.join(self._folder, f"{os.getpid()}.jsonl"), "a", encoding="ascii") as file:
+            file.write(encode_event(event) + "\n")
+
+    def _renew_lock(self) -> None:
+        self._lock = threading.RLock()
+
+
+def exit_now(stopped: Stopped | None) -> NoReturn:
+    """Unlike an exception, this runs none of the script's `except`, `finally` or `atexit` code."""
+    for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
+        with contextlib.suppress(Exception):
+            if stream is not None:
+                stream.flush()
+    os._exit(0 if stopped else 1)

@@ -1,0 +1,122 @@
+"""Follows backward passes, and reads what each left on the device."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Literal
+
+import torch
+
+from ampdoctor.model.tensors import FirstNonFinite
+from ampdoctor.model.training import Call
+from ampdoctor.probe import internals, sites, values
+from ampdoctor.probe.ops.kinds import tensors_in
+from ampdoctor.probe.ops.tags import tag_of
+from ampdoctor.probe.patching import wrap
+
+if TYPE_CHECKING:
+    from ampdoctor.probe.session import Session
+
+_MOST_NONFINITE = 12
+
+
+class BackwardWatch:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._nonfinite_written = 0
+        self.depth = 0
+        self.nested = False
+        """A reentrant checkpoint is running the backward of what it recomputed."""
+
+    def attach(self) -> None:
+        session = self._session
+
+        @wrap(torch.autograd, "backward")
+        def _(backward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            if self.depth or not session.journal.open:
+                return self._run(backward, args, kwargs)
+            roots = tensors_in([args[0] if args else kwargs.get("tensors")])
+            with session.shielded():
+                loss = self._begin(roots)
+            session.recorder.cover_this_thread()
+            with session.noting_errors():
+                result = self._run(backward, args, kwargs)
+            with session.shielded():
+                self._end(loss)
+            return result
+
+        @wrap(torch.autograd, "grad")
+        def _(grad: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            return self._run(grad, args, kwargs)
+
+    def _run(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        was_nested, self.nested = self.nested, internals.running_node() is not None
+        self.depth += 1
+        try:
+            return function(*args, **kwargs)
+        finally:
+            self.depth -= 1
+            self.nested = was_nested
+
+    def _begin(self, roots: list[torch.Tensor]) -> _Loss:
+        session = self._session
+        session.begin_training()
+        session.tally.backward_begins()
+        session.weights.backward_begins()
+        session.replay.backward_begins()
+        unscaled, scale = session.scaler.take_scaled_loss()
+        tensor = unscaled if unscaled is not None else next(iter(roots), None)
+        loss = _Loss(values.readable(tensor) if tensor is not None else None, scale)
+        caller = sites.caller()
+        session.tally.record(
+            Call(
+                kind="backward",
+                site=caller.site,
+                direct=caller.direct,
+                scaled=scale is not None,
+                value=loss.value,
+                scale=scale,
+            )
+        )
+        return loss
+
+    def _end(self, loss: _Loss) -> None:
+        session = self._session
+        session.ranges.read()
+        session.meanings.read_labels()
+        session.replay.backward_ended(loss.tensor, loss.scale is not None)
+        reached = session.weights.backward_ended(loss.scale)
+        session.autocast.backward_ended(reached)
+        if loss.tensor is not None and not loss.finite:
+            self._blame([loss.tensor], None)
+        else:
+            self._blame(session.weights.nonfinite_gradients(), loss.scale)
+        session.tally.backward_ended(loss.value)
+
+    def _blame(self, tensors: list[torch.Tensor], scale: float | None) -> None:
+        readings = [tag_of(tensor).reading for tensor in tensors]
+        culprits = [reading.culprit for reading in readings if reading and reading.culprit and reading.culprit.row]
+        # Gradients reach the last parameters first.
+        if not culprits or self._nonfinite_written >= _MOST_NONFINITE or (row := culprits[-1].row) is None:
+            return
+        self._nonfinite_written += 1
+        value: Literal["inf", "nan"] = "nan" if math.isnan(culprits[-1].high) else "inf"
+        self._session.journal.write(
+            FirstNonFinite(
+                op=self._session.ops.describe(row),
+                value=value,
+                input_magnitude=culprits[-1].input_magnitude,
+                scale=scale,
+            )
+        )
+
+
+class _Loss:
+    """The loss before any scaling."""
+
+    def __init__(self, tensor: torch.Tensor | None, scale: float | None) -> None:
+        self.tensor = tensor
+        self.scale = scale
+        self.value = None if tensor is None else float(tensor.float().mean())
+        self.finite = self.value is None or math.isfinite(self.value)

@@ -1,0 +1,175 @@
+"""Keeps what has been seen of each trainable tensor: its gradients, and whether it has moved."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ampdoctor.model.site import Site
+from ampdoctor.probe import values
+from ampdoctor.probe.loop.fingerprints import Fingerprint
+from ampdoctor.probe.loop.inventory import describe_parameters
+from ampdoctor.probe.ops.tags import tag_of
+
+if TYPE_CHECKING:
+    from ampdoctor.probe.session import Session
+
+
+@dataclass(slots=True)
+class History:
+    start: Fingerprint | None = None
+    moved: bool = False
+    changed: float | None = None
+    grad_dtype: torch.dtype | None = None
+    ever_nonzero: bool = False
+    gradient: tuple[float, float] | None = None
+    """The range of its gradient after the last backward pass, until the next update."""
+    scale: float | None = None
+    """The loss scale that is still in that gradient."""
+    added_at: Site | None = None
+    optimizers_before: int = 0
+
+
+class Weights:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._histories: WeakIdKeyDictionary = WeakIdKeyDictionary()
+        self._seen_trainable = False
+
+    def history(self, tensor: torch.Tensor) -> History:
+        found: History | None = self._histories.get(tensor)
+        if found is None:
+            found = self._histories[tensor] = History()
+        return found
+
+    def trainable(self) -> list[torch.Tensor]:
+        in_models = [weight for _, weight, _ in self._session.models.parameters() if weight.requires_grad]
+        held = [tensor for each in self._session.optimizers.tracked for tensor in each.tensors]
+        held = [tensor for tensor in held if tensor.requires_grad or tensor.grad is not None]
+        return list({id(tensor): tensor for tensor in [*in_models, *held]}.values())
+
+    def names_of(self, tensors: list[torch.Tensor]) -> Iterable[str]:
+        wanted = set(map(id, tensors))
+        return (name for name, weight, _ in self._session.models.parameters() if id(weight) in wanted)
+
+    def added_after_optimizer(self, parameter: torch.Tensor, site: Site | None, optimizers: int) -> None:
+        history = self.history(parameter)
+        history.added_at, history.optimizers_before = site, optimizers
+
+    def backward_begins(self) -> None:
+        self.note_starting_values(self.trainable())
+
+    def note_starting_values(self, tensors: list[torch.Tensor]) -> None:
+        for tensor in tensors:
+            history = self.history(tensor)
+            if history.start is None and (plain := values.readable(tensor)) is not None:
+                history.start = Fingerprint.of(plain)
+
+    def backward_ended(self, scale: float | None) -> set[int]:
+        """Returns the identities of the tensors whose gradient this pass changed."""
+        reached = set()
+        for tensor, bounds in self._gradient_ranges(self.trainable()):
+            history = self.history(tensor)
+            if bounds != history.gradient and not (history.gradient is None and bounds == (0, 0)):
+                reached.add(id(tensor))
+                history.scale = scale
+            self._see_gradient(tensor, bounds)
+        return reached
+
+    def unscaled(self, optimizer: torch.optim.Optimizer) -> None:
+        for group in optimizer.param_groups:
+            for tensor in group["params"]:
+                self.history(tensor).scale = None
+
+    def scale_still_applied(self, tensors: list[torch.Tensor]) -> float | None:
+        """The loss scale, if it is still in these gradients. A script may have divided it out by hand."""
+        scaled = [tensor for tensor in tensors if (self.history(tensor).scale or 1) != 1]
+        for tensor, bounds in self._gradient_ranges(scaled[:8]):
+            history = self.history(tensor)
+            before, now = _magnitude(history.gradient or bounds), _magnitude(bounds)
+            if 0 < before < math.inf:
+                return history.scale if math.isclose(now, before, rel_tol=0.01) else None
+        return None
+
+    def have_gradients(self, tensors: list[torch.Tensor]) -> bool:
+        # Master copies get their gradients from the script, after backward.
+        unseen = [tensor for tensor in tensors if self.history(tensor).gradient is None]
+        for tensor, bounds in self._gradient_ranges(unseen):
+            self._see_gradient(tensor, bounds)
+        return any(tensor.grad is not None or self.history(tensor).gradient for tensor in tensors)
+
+    def any_gradient(self, tensors: list[torch.Tensor]) -> bool:
+        return any(self.history(tensor).gradient not in (None, (0, 0)) for tensor in tensors)
+
+    def gradients_finite(self, tensors: list[torch.Tensor]) -> bool:
+        return all(math.isfinite(_magnitude(self.history(tensor).gradient or (0, 0))) for tensor in tensors)
+
+    def nonfinite_gradients(self) -> list[torch.Tensor]:
+        broken = [tensor for tensor in self.trainable() if not self.gradients_finite([tensor])]
+        return [tensor.grad for tensor in broken if tensor.grad is not None]
+
+    def attempted(self, tensors: list[torch.Tensor], *, applied: bool) -> None:
+        for tensor in tensors:
+            history = self.history(tensor)
+            history.gradient = history.scale = None
+            if applied and (plain := values.readable(tensor)) is not None:
+                tag_of(plain).reading = None
+
+    def any_moved(self) -> bool:
+        tensors = self.trainable()
+        if not any(self.history(tensor).moved for tensor in tensors):
+            self._compare(tensors)
+        return any(self.history(tensor).moved for tensor in tensors)
+
+    def moved_since_backward(self) -> bool:
+        """For a loop with no optimizer. A few tensors that had a gradient are enough to tell."""
+        watched = [tensor for tensor in self.trainable() if self.any_gradient([tensor])][-8:]
+        if not self._compare(watched):
+            return False
+        self._compare(self.trainable())
+        for tensor in self.trainable():
+            self.history(tensor).start = None
+        return True
+
+    def describe(self) -> None:
+        trainable = self.trainable()
+        # When `main()` has returned, its model is gone and the last description stands.
+        if trainable or not self._seen_trainable:
+            self._seen_trainable = bool(trainable)
+            self._compare(trainable)
+            self._session.journal.write(describe_parameters(self._session))
+
+    def _see_gradient(self, tensor: torch.Tensor, bounds: tuple[float, float]) -> None:
+        history = self.history(tensor)
+        history.gradient = bounds
+        history.grad_dtype = tensor.grad.dtype if tensor.grad is not None else None
+        history.ever_nonzero |= bounds != (0, 0)
+
+    def _compare(self, tensors: list[torch.Tensor]) -> bool:
+        compared = []
+        for tensor in tensors:
+            history, plain = self.history(tensor), values.readable(tensor)
+            if history.start is not None and plain is not None:
+                if (difference := history.start.compare(plain)) is None:
+                    history.start = Fingerprint.of(plain)
+                else:
+                    compared.append((history, difference))
+        answers = values.read([scalar for _, difference in compared for scalar in difference])
+        for (history, _), moved, changed in zip(compared, answers[::2], answers[1::2], strict=True):
+            history.moved, history.changed = history.moved or bool(moved), changed
+        return any(answers[::2])
+
+    def _gradient_ranges(self, tensors: list[torch.Tensor]) -> list[tuple[torch.Tensor, tuple[float, float]]]:
+        pairs = [(tensor, values.readable(tensor.grad)) for tensor in tensors if tensor.grad is not None]
+        readable = [(tensor, gradient) for tensor, gradient in pairs if gradient is not None]
+        bounds = values.ranges([gradient for _, gradient in readable])
+        return [(tensor, each) for (tensor, _), each in zip(readable, bounds, strict=True)]
+
+
+def _magnitude(bounds: tuple[float, float]) -> float:
+    return max(bounds[1], -bounds[0])

@@ -1,0 +1,137 @@
+"""Knows the script's models, the path of each module, and which module is running."""
+
+import threading
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from types import FrameType
+
+import torch
+from torch import nn
+
+from ampdoctor.model.site import Site
+from ampdoctor.probe import sites
+
+
+@dataclass(slots=True, eq=False)
+class Root:
+    module: "weakref.ref[nn.Module]"
+    name: str
+    has_parameters: bool
+
+
+@dataclass(slots=True, eq=False)
+class Place:
+    """A module's position, which changes when a model is wrapped in another."""
+
+    root: Root
+    path: str
+    module: "weakref.ref[nn.Module]"
+    cut_off: bool = False
+
+
+@dataclass(slots=True, eq=False)
+class RunningCall:
+    place: Place
+    frame: FrameType
+    site: Site | None
+
+
+@dataclass
+class _PerThread(threading.local):
+    calls: list[RunningCall] = field(default_factory=list)
+
+
+class Models:
+    def __init__(self) -> None:
+        self.thread = _PerThread()
+        self._places: dict[int, Place] = {}
+        self._roots: list[Root] = []
+
+    def place_of(self, module: nn.Module) -> Place:
+        place = self._places.get(id(module))
+        if place is None or place.module() is not module:
+            running = self.thread.calls[0].place.root if self.thread.calls else None
+            if running:
+                self._name_modules(running)
+            if not self._knows(module):
+                self.add(module)
+            place = self._places[id(module)]
+        return place
+
+    def add(self, module: nn.Module) -> None:
+        """Takes the largest model that the user's line can name and that holds this module."""
+        name, model = type(module).__name__, module
+        if frame := sites.caller().frame:
+            holders = [
+                (variable, value)
+                for variable, value in sites.variables(frame)
+                if issubclass(type(value), nn.Module) and isinstance(value, nn.Module) and module in _modules_of(value)
+            ]
+            name, model = max(holders, key=lambda holder: len(_modules_of(holder[1])), default=(name, model))
+        inside = _modules_of(model)
+        root = Root(weakref.ref(model), type(model).__name__ if name == "self" else name, any(_own_parameters(model)))
+        self._roots = [old for old in self._roots if old.module() is not None and old.module() not in inside] + [root]
+        self._name_modules(root)
+
+    def name(self, place: Place | None) -> str:
+        return self.qualified(place.root, place.path) if place else ""
+
+    def qualified(self, root: Root, path: str) -> str:
+        if path and sum(other.has_parameters for other in self._roots) < 2:
+            return path
+        return f"{root.name}.{path}" if path else root.name
+
+    def parameters(self) -> Iterator[tuple[str, nn.Parameter, Place]]:
+        seen: set[int] = set()
+        for root in list(self._roots):
+            model = root.module()
+            for path, module in model.named_modules() if model is not None else ():
+                if not self._knows(module):
+                    self._name_modules(root)
+                for name, parameter in module._parameters.items():
+                    if parameter is not None and id(parameter) not in seen:
+                        seen.add(id(parameter))
+                        yield self.qualified(root, f"{path}.{name}".lstrip(".")), parameter, self._places[id(module)]
+
+    def parameter_name(self, tensor: torch.Tensor) -> str:
+        """The name of the parameter whose memory the tensor is a view of."""
+        storage = _storage_of(tensor)
+        if storage is None:
+            return ""
+        return next((name for name, weight, _ in self.parameters() if _storage_of(weight) is storage), "")
+
+    def _knows(self, module: nn.Module) -> bool:
+        place = self._places.get(id(module))
+        return place is not None and place.module() is module
+
+    def _name_modules(self, root: Root) -> None:
+        model = root.module()
+        for path, module in model.named_modules() if model is not None else ():
+            if self._knows(module):
+                place = self._places[id(module)]
+                place.root, place.path = root, path
+            else:
+                self._places[id(module)] = Place(root, path, weakref.ref(module))
+
+
+class _ByIdentity(list[nn.Module]):
+    """A module that is a dataclass may be unhashable, and may define equality."""
+
+    def __contains__(self, module: object) -> bool:
+        return any(each is module for each in self)
+
+
+def _modules_of(model: nn.Module) -> _ByIdentity:
+    return _ByIdentity(model.modules() if "_modules" in vars(model) else ())
+
+
+def _own_parameters(model: nn.Module) -> Iterator[bool]:
+    return (bool(module._parameters) for module in model.modules())
+
+
+def _storage_of(tensor: torch.Tensor) -> object:
+    try:
+        return tensor.untyped_storage()
+    except (RuntimeError, ValueError):
+        return None

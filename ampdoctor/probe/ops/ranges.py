@@ -1,0 +1,101 @@
+"""The range of each op's output, left on the device until a pass ends; and the op that an inf or NaN goes back to."""
+
+import math
+import threading
+from collections.abc import Sequence
+
+import torch
+
+from ampdoctor.probe import values
+from ampdoctor.probe.ops.table import Row
+from ampdoctor.probe.ops.tags import Tag
+
+_MOST_UNREAD = 20_000
+_MASK_LEVEL = -1e4
+_MASK_MAKERS = frozenset({
+    "fill", "fill_", "full", "full_like", "index_put_", "lift_fresh", "masked_fill", "masked_fill_", "new_full",
+    "scalar_tensor", "where",
+})  # fmt: skip
+
+
+class Reading:
+    __slots__ = ("bounds", "culprit", "high", "input_magnitude", "inputs", "is_mask", "low", "row")
+
+    def __init__(self, row: Row | None, bounds: Sequence[torch.Tensor], inputs: Sequence["Reading"]) -> None:
+        self.row = row
+        """None for a weight or a batch, which no op was seen to make."""
+        self.bounds = bounds
+        self.inputs = inputs
+        self.low = self.high = 0.0
+        self.is_mask = False
+        self.culprit: Reading | None = None
+        """Where its inf or NaN first appeared. None if it has none, or only those of a mask."""
+        self.input_magnitude: float | None = None
+
+    @property
+    def magnitude(self) -> float:
+        return abs(self.high) if self.is_mask else max(self.high, -self.low)
+
+
+UNINITIALISED = Reading(None, (), ())
+
+
+class Ranges:
+    def __init__(self) -> None:
+        self._unread: list[Reading] = []
+        self._lock = threading.RLock()
+
+    def of_input(self, tensor: torch.Tensor, tag: Tag) -> Reading:
+        """Measures a tensor that no op was seen to make."""
+        whole = tensor._base if tensor._base is not None and tensor._base.dtype is tensor.dtype else tensor
+        tag.reading = self.measure(None, whole, ())
+        return tag.reading
+
+    def measure(self, row: Row | None, tensor: torch.Tensor, inputs: Sequence[Reading]) -> Reading:
+        if tensor.is_meta or tensor.layout is not torch.strided or tensor.is_nested or not tensor.numel():
+            return UNINITIALISED
+        if not tensor.is_contiguous():
+            # aminmax copies a tensor that is not laid out in order.
+            tensor = tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
+        reading = Reading(row, torch.aminmax(tensor), inputs)
+        self._unread.append(reading)
+        if len(self._unread) > _MOST_UNREAD:
+            self.read()
+        return reading
+
+    def read(self) -> None:
+        with self._lock:
+            unread, self._unread = self._unread, []
+            bounds = iter(values.read([bound for reading in unread for bound in reading.bounds]))
+            for reading in unread:
+                reading.low, reading.high = next(bounds), next(bounds)
+                _interpret(reading)
+                reading.bounds = reading.inputs = ()
+
+
+def _interpret(reading: Reading) -> None:
+    row = reading.row
+    if reading.low <= _MASK_LEVEL:
+        reading.is_mask = _is_mask(reading)
+    if math.isfinite(reading.high) and (math.isfinite(reading.low) or reading.is_mask):
+        if row is not None and (row.largest is None or reading.magnitude > row.largest):
+            row.largest = reading.magnitude
+        return
+    inherited = next((source.culprit for source in reading.inputs if source.culprit), None)
+    if inherited is not None and inherited.row is not None:
+        reading.culprit = inherited
+    elif inherited is not None or not (reading.is_mask and reading.high == -math.inf):
+        reading.culprit = reading
+        if inherited is None and UNINITIALISED not in reading.inputs:
+            magnitudes = (source.magnitude for source in reading.inputs)
+            reading.input_magnitude = max(filter(math.isfinite, magnitudes), default=0.0)
+
+
+def _is_mask(reading: Reading) -> bool:
+    """Whether its very negative values were put there on purpose."""
+    if any(source.culprit for source in reading.inputs):
+        return False
+    if reading.row is None or reading.row.name in _MASK_MAKERS or any(source.is_mask for source in reading.inputs):
+        return True
+    # `(1 - keep) * finfo.min`
+    return reading.row.name in ("mul", "mul_") and len(reading.inputs) == 1 and reading.inputs[0].magnitude <= 1

@@ -1,0 +1,1 @@
+"""Repeats one forward and backward pass in fp32, op by op, beside the real one."""

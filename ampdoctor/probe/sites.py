@@ -1,0 +1,156 @@
+"""Finds the user's line on the stack, and their names for things."""
+
+import inspect
+import itertools
+import os
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from types import CodeType, FrameType
+
+from ampdoctor.model.site import Site
+
+USER = ""
+PROBE = "ampdoctor"
+PYTHON = "python"
+
+# These count as libraries even when they are installed from a checkout.
+_LIBRARIES = frozenset({
+    "accelerate", "bitsandbytes", "datasets", "deepspeed", "diffusers", "lightning", "lightning_fabric", "peft",
+    "pytorch_lightning", "torch", "transformers", "transformers_modules", "trl",
+})  # fmt: skip
+_PACKAGE_FOLDER = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+
+_owners: dict[str, str] = {}
+_sites: dict[tuple[int, int], tuple[CodeType, Site]] = {}
+
+
+@dataclass(frozen=True, slots=True)
+class Caller:
+    frame: FrameType | None
+    site: Site | None
+    call: str
+    """The library function that the user's line called."""
+    library: str
+    """The innermost library, torch aside, between that line and here."""
+
+    @property
+    def direct(self) -> bool:
+        return self.site is not None and not self.library
+
+
+def claim_for_user(path: str) -> None:
+    _owners[path] = USER
+
+
+def owner_of(frame: FrameType) -> str:
+    """The name of the library that the frame's code belongs to, or USER."""
+    path = frame.f_code.co_filename
+    owner = _owners.get(path)
+    if owner is None:
+        owner = owner_of_file(path, str(frame.f_globals.get("__name__")))
+    return owner
+
+
+def owner_of_file(path: str, module: str) -> str:
+    if path not in _owners:
+        _owners[path] = _classify(path, module.partition(".")[0])
+    return _owners[path]
+
+
+def _classify(path: str, package: str) -> str:
+    if path.startswith(_PACKAGE_FOLDER):
+        return PROBE
+    if path.startswith("<") and not path.startswith("<ipython"):
+        return PYTHON
+    if package in ("typing_extensions", "wrapt", "tqdm"):
+        return PYTHON
+    if package in _LIBRARIES or "site-packages" in path or "dist-packages" in path:
+        return package or PYTHON
+    return PYTHON if path.startswith(_STANDARD_LIBRARY) else USER
+
+
+def site_of(frame: FrameType) -> Site:
+    return site_in(frame.f_code, frame.f_lasti, frame.f_lineno)
+
+
+def site_in(code: CodeType, instruction: int, line: int) -> Site:
+    # Keyed by identity, because hashing a code object reads all of it.
+    known = _sites.get((id(code), instruction))
+    if known is None:
+        site = Site(path=absolute(code.co_filename), line=line or code.co_firstlineno, span=_span(code, instruction))
+        known = _sites[id(code), instruction] = (code, site)
+    return known[1]
+
+
+def definition_of(function: object) -> Site | None:
+    """The `def` of one of the user's functions, or its first decorator."""
+    code = getattr(inspect.unwrap(function), "__code__", None) if callable(function) else None
+    if code is None or owner_of_file(code.co_filename, getattr(function, "__module__", "")) != USER:
+        return None
+    return Site(path=absolute(code.co_filename), line=code.co_firstlineno)
+
+
+def absolute(path: str) -> str:
+    return path if path.startswith("<") else os.path.abspath(path)
+
+
+def _span(code: CodeType, instruction: int) -> tuple[int, int, int, int] | None:
+    if not hasattr(code, "co_positions"):
+        return None
+    line, end_line, column, end_column = next(itertools.islice(code.co_positions(), instruction // 2, None), [None] * 4)
+    if line is None or end_line is None or column is None or end_column is None:
+        return None
+    return line, column, end_line, end_column
+
+
+def user_site(frame: FrameType | None, known_at: FrameType | None = None, known: Site | None = None) -> Site | None:
+    """The innermost line of the user's. From the frame `known_at` outward, the answer is `known`."""
+    while frame is not None:
+        if frame is known_at:
+            return known
+        owner = _owners.get(frame.f_code.co_filename)
+        if owner == USER or (owner is None and owner_of(frame) == USER):
+            return site_of(frame)
+        frame = frame.f_back
+    return None
+
+
+def caller() -> Caller:
+    frame: FrameType | None = sys._getframe(1)
+    call = library = ""
+    while frame is not None:
+        owner = owner_of(frame)
+        if owner == USER:
+            return Caller(frame, site_of(frame), call, library)
+        if owner not in (PROBE, PYTHON):
+            call = frame.f_code.co_name
+            if not library and owner != "torch":
+                library = owner
+        frame = frame.f_back
+    return Caller(None, None, call, library)
+
+
+def variables(frame: FrameType) -> Iterator[tuple[str, object]]:
+    """What the frame's code can name: its locals, the attributes of `self`, and its globals."""
+    snapshot = frame.f_locals
+    local = dict(snapshot)
+    code = frame.f_code
+    if type(snapshot) is dict and code.co_flags & inspect.CO_OPTIMIZED and not {"locals", "vars"} & {*code.co_names}:
+        # Before Python 3.13 the frame keeps this snapshot, and with it a whole batch of tensors.
+        snapshot.clear()
+    yield from local.items()
+    attributes = getattr(local.get("self"), "__dict__", {})
+    for name, value in [*attributes.items(), *attributes.get("_modules", {}).items()]:
+        yield f"self.{name}", value
+    yield from ((name, value) for name, value in list(frame.f_globals.items()) if name not in local)
+
+
+def name_of(thing: object, frame: FrameType | None) -> str:
+    return next((name for name, value in variables(frame) if value is thing), "") if frame else ""
+
+
+def user_files() -> list[str]:
+    """Those that have been seen on the stack or among the imports."""
+    return [path for path, owner in list(_owners.items()) if owner == USER]

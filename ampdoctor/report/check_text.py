@@ -1,0 +1,112 @@
+"""A check's report as text."""
+
+from collections import Counter
+
+from ampdoctor.model.gpus import GPUS
+from ampdoctor.model.report import Report, Verdict
+from ampdoctor.report.findings import finding_lines, severity_of
+from ampdoctor.report.styled import Line, paragraph
+from ampdoctor.report.tables import VERDICT_STYLES, dtype_table, gpu_table
+from ampdoctor.rulekit.measures import FP16_MAX
+from ampdoctor.rulekit.phrases import counted, figure
+
+_OUTPUT_LINES = 12
+
+
+def report_lines(report: Report, width: int, *, verbose: bool = False) -> list[Line]:
+    sections = [paragraph(headline(report), width, indent=2, lead=[("", "")], style="bold")]
+    sections += [finding_lines(finding, width) for finding in report.findings]
+    if report.doubt:
+        sections += [paragraph(report.doubt, width), _output_lines(report, width)]
+    sections.append(_fact_lines(report, width, verbose))
+    if verbose and report.run.trace.parameters:
+        sections.append(dtype_table(report.run.trace.parameters))
+    if report.by_gpu:
+        sections += [*_findings_on_other_gpus(report, width), gpu_table(report.by_gpu)]
+    sections.append([_verdict_line(report)])
+    return [line for section in filter(None, sections) for line in (*section, [])][:-1]
+
+
+def headline(report: Report) -> str:
+    parts = (report.job.target, device_name(report), report.observed.precision_used, report.ending)
+    return " · ".join(filter(None, parts))
+
+
+def device_name(report: Report) -> str:
+    environment = report.run.trace.environment
+    if report.job.plan.emulate:
+        return f"emulated {GPUS[report.job.plan.emulate].key.upper()}"
+    return (environment.gpu or "GPU") if environment.device == "cuda" else "CPU"
+
+
+def facts(report: Report, *, verbose: bool = False) -> list[tuple[str, str]]:
+    listed = _measured(report) if report.run.trace.attempts and not report.run.trace.crash else []
+    listed += [("changed", change) for change in report.changes]
+    if verbose or report.verdict is Verdict.PASS:
+        by_reason: dict[str, list[str]] = {}
+        for each in report.not_evaluated:
+            by_reason.setdefault(each.reason, []).append(each.rule)
+        listed += [("not checked", f"{', '.join(rules)}: {reason}") for reason, rules in by_reason.items()]
+    if verbose:
+        versions = report.run.trace.environment.versions
+        listed.append(("versions", ", ".join(f"{name} {version}" for name, version in versions.items()) or "unknown"))
+    return listed
+
+
+def _measured(report: Report) -> list[tuple[str, str]]:
+    observed, progress = report.observed, report.run.trace.progress
+    asked = "no mixed precision" if observed.precision_asked == "none" else observed.precision_asked
+    skipped = f", {progress.skipped} skipped by the scaler" if progress.skipped else ""
+    loss = "" if progress.loss is None else f"; last loss {progress.loss:.4g}"
+    measured = [
+        ("precision", f"asked for {asked}, ran {observed.precision_used}"),
+        ("updates", f"{progress.updates} applied{skipped}{loss}"),
+        ("weights", f"{observed.moved_tensors:,} of {counted(observed.trainable_tensors, 'trainable tensor')} moved"),
+    ]
+    if observed.largest_fp16 is not None:
+        share = f"{observed.largest_fp16 / FP16_MAX:.1%} of its limit"
+        measured.append(("headroom", f"the largest finite fp16 activation is {figure(observed.largest_fp16)}, {share}"))
+    if observed.gradient_error is not None:
+        measured.append(("against fp32", f"the gradient differs by {observed.gradient_error:.1%}"))
+    return measured
+
+
+def _fact_lines(report: Report, width: int, verbose: bool) -> list[Line]:
+    listed = facts(report, verbose=verbose)
+    indent = max((len(name) for name, _ in listed), default=0) + 2
+    return [
+        line
+        for name, text in listed
+        for line in paragraph(text, width, lead=[(name.ljust(indent), "dim")], indent=indent)
+    ]
+
+
+def _output_lines(report: Report, width: int) -> list[Line]:
+    # The frames of the probe's wrappers would only confuse.
+    crash = report.run.trace.crash
+    printed = report.run.output
+    if crash and not crash.caught:
+        printed = (printed.rpartition("Traceback (most recent call last):")[0] or "") + crash.traceback
+    rows = printed.rstrip().split("\n")[-_OUTPUT_LINES:]
+    if not printed.strip():
+        return []
+    return [[("The end of its output:", "dim")], *([("  │ ", "dim"), (row[: 4 * width], "")] for row in rows)]
+
+
+def _findings_on_other_gpus(report: Report, width: int) -> list[list[Line]]:
+    shown = {finding.rule for finding in report.findings}
+    sections = []
+    for other in report.by_gpu:
+        fresh = [finding for finding in other.findings if finding.rule not in shown]
+        shown.update(finding.rule for finding in fresh)
+        if fresh or other.doubt not in ("", report.doubt):
+            sections.append([[(headline(other), "bold")], *(paragraph(other.doubt, width) if other.doubt else [])])
+            sections += [finding_lines(finding, width) for finding in fresh]
+    return sections
+
+
+def _verdict_line(report: Report) -> Line:
+    counts = Counter(severity_of(finding).value for finding in report.findings)
+    tally = ", ".join(counted(count, severity) for severity, count in counts.items())
+    nothing = "no precision problem found" if report.verdict is Verdict.PASS else "this is not a pass"
+    return [(report.verdict.value, VERDICT_STYLES[report.verdict]), (f": {tally or nothing}", "")]

@@ -1,0 +1,76 @@
+"""Looks things up in the user's source, as the run saw it."""
+
+import ast
+import re
+from collections.abc import Iterator
+from functools import lru_cache
+
+from ampdoctor.model.site import Site
+from ampdoctor.model.trace import Trace
+
+
+def line_at(trace: Trace, site: Site | None) -> str:
+    lines = trace.sources.get(site.path, "").split("\n") if site else []
+    return lines[site.line - 1].rstrip() if site and 0 < site.line <= len(lines) else ""
+
+
+def lines_matching(trace: Trace, pattern: str) -> Iterator[Site]:
+    """Comments aside, and the script before its other modules."""
+    for path, text in trace.sources.items():
+        for number, line in enumerate(text.split("\n"), 1):
+            if re.search(pattern, line.partition("#")[0]):
+                yield Site(path=path, line=number)
+
+
+def calls_on_line(trace: Trace, site: Site | None) -> list[ast.Call]:
+    """Those that reach over the site's line, the outermost first."""
+    nodes = _nodes(trace.sources.get(site.path, "")) if site else ()
+    return [node for node in nodes if isinstance(node, ast.Call) and site and _covers(node, site.line)]
+
+
+def call_at(trace: Trace, site: Site | None, *names: str) -> ast.Call | None:
+    """The call that was running at the site. With names, only if its callee has one of them."""
+    calls = calls_on_line(trace, site)
+    if site and site.span:
+        calls = [call for call in calls if (call.end_lineno, call.end_col_offset) == site.span[2:]]
+    calls = [call for call in calls if not names or callee_of(call) in names]
+    return calls[0] if len(calls) == 1 else None
+
+
+def callee_of(call: ast.Call | None) -> str:
+    return str(getattr(call.func, "attr", getattr(call.func, "id", ""))) if call else ""
+
+
+def site_of_node(path: str, node: ast.expr) -> Site:
+    span = (node.lineno, node.col_offset, node.end_lineno or node.lineno, node.end_col_offset or 0)
+    return Site(path=path, line=node.lineno, span=span)
+
+
+def argument_site(trace: Trace, site: Site, name: str) -> Site:
+    """The line of a keyword argument, if the call at the site spells it out."""
+    for call in calls_on_line(trace, site):
+        for keyword in call.keywords:
+            if keyword.arg == name:
+                return Site(path=site.path, line=keyword.lineno)
+    return site
+
+
+def assigned_name(trace: Trace, site: Site | None) -> str:
+    """What the statement at the site assigns to."""
+    for node in _nodes(trace.sources.get(site.path, "")) if site else ():
+        if site and isinstance(node, ast.Assign | ast.AnnAssign) and _covers(node, site.line):
+            target = node.targets[0] if isinstance(node, ast.Assign) else node.target
+            return ast.unparse(target) if isinstance(target, ast.Name | ast.Attribute) else ""
+    return ""
+
+
+def _covers(node: ast.expr | ast.stmt, line: int) -> bool:
+    return node.lineno <= line <= (node.end_lineno or node.lineno)
+
+
+@lru_cache(maxsize=16)
+def _nodes(text: str) -> tuple[ast.AST, ...]:
+    try:
+        return tuple(ast.walk(ast.parse(text)))
+    except (SyntaxError, ValueError):
+        return ()

@@ -1,0 +1,71 @@
+"""Runs every rule on a trace, and puts the cause before its symptoms."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from ampdoctor.model.finding import MAX_LABELS, Finding, Label, NotEvaluated, Severity
+from ampdoctor.model.trace import Trace
+from ampdoctor.rulekit.rule import MissingFacts, Rule
+from ampdoctor.rulekit.source_lines import argument_site, line_at
+
+
+@dataclass(frozen=True, slots=True)
+class Evaluation:
+    findings: tuple[Finding, ...]
+    not_evaluated: tuple[NotEvaluated, ...]
+    faulty_rules: tuple[str, ...]
+
+
+def evaluate_trace(trace: Trace, rules: Iterable[Rule]) -> Evaluation:
+    found: list[tuple[Rule, Finding]] = []
+    not_evaluated, faulty = [], []
+    for rule in rules:
+        try:
+            found += [(rule, _completed(trace, rule, each)) for check in rule.trace_checks for each in check(trace)]
+        except MissingFacts as lack:
+            not_evaluated.append(NotEvaluated(rule=rule.name, reason=str(lack)))
+        except Exception as fault:
+            faulty.append(rule.name)
+            not_evaluated.append(NotEvaluated(rule=rule.name, reason=f"a fault in the rule: {fault!r}"))
+    findings = sorted(_causes(found), key=_importance)
+    return Evaluation(tuple(findings), tuple(not_evaluated), tuple(faulty))
+
+
+def _causes(found: list[tuple[Rule, Finding]]) -> Iterable[Finding]:
+    """A cause hides its symptoms, unless they are graver. It then explains the crash that they did."""
+    hidden: set[int] = set()
+    explaining: set[int] = set()
+    for position, (rule, cause) in enumerate(found):
+        for other, (_, symptom) in enumerate(found):
+            if symptom.rule in rule.hides and _severity(cause).reaches(_severity(symptom)) and position not in hidden:
+                hidden.add(other)
+                if symptom.explains_crash:
+                    explaining.add(position)
+    for position, (_, finding) in enumerate(found):
+        if position not in hidden:
+            yield replace(finding, explains_crash=finding.explains_crash or position in explaining)
+
+
+def _importance(finding: Finding) -> tuple[bool, int]:
+    return not finding.explains_crash, list(Severity).index(_severity(finding))
+
+
+def _severity(finding: Finding) -> Severity:
+    return finding.severity or Severity.ERROR
+
+
+def _completed(trace: Trace, rule: Rule, finding: Finding) -> Finding:
+    labels = dict.fromkeys(_placed(trace, label) for label in finding.labels if label.site)
+    return replace(
+        finding,
+        rule=rule.name,
+        severity=finding.severity or rule.severity,
+        labels=tuple(labels)[:MAX_LABELS],
+        evidence=tuple(filter(None, finding.evidence)),
+        avoid=tuple(map(str, (*finding.avoid, *rule.avoid))),
+    )
+
+
+def _placed(trace: Trace, label: Label) -> Label:
+    site = argument_site(trace, label.site, label.argument) if label.site and label.argument else label.site
+    return replace(label, site=site, code=line_at(trace, site))

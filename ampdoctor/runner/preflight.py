@@ -1,0 +1,71 @@
+"""Refuses, in one line and before anything starts, a job that cannot run."""
+
+import os
+import shutil
+import subprocess
+import sys
+from dataclasses import replace
+
+from ampdoctor.model.errors import InputError
+from ampdoctor.model.job import Job
+
+_DRIVER_FILES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg", "/dev/nvhost-ctrl")
+_VET = """
+import sys
+if sys.version_info < (3, 10):
+    sys.exit("ampdoctor needs Python 3.10 or newer, and %s is %d.%d" % ((sys.executable,) + sys.version_info[:2]))
+try:
+    with open(sys.argv[1], "rb") as file:
+        compile(file.read(), sys.argv[1], "exec")
+except SyntaxError as error:
+    sys.exit("%s, line %s: syntax error: %s" % (sys.argv[1], error.lineno or 1, error.msg))
+except ValueError as error:
+    sys.exit("%s is not a Python script: %s" % (sys.argv[1], error))
+print("ok")
+"""
+
+
+def vetted(job: Job) -> Job:
+    job = replace(job, python=_find_python(job.python))
+    _vet_file(job.target)
+    # The script's own interpreter judges its syntax.
+    try:
+        done = subprocess.run(
+            [job.python, "-W", "ignore", "-c", _VET, job.target],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=120,
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise InputError(f"cannot run {job.python}: {error}") from None
+    if done.stdout.split()[-1:] != ["ok"]:
+        raise InputError(next(reversed(done.stderr.splitlines()), f"{job.python} is not a Python interpreter"))
+    return job
+
+
+def has_gpu(python: str) -> bool:
+    """Asks the script's own torch, but only on a machine that has a driver."""
+    if not any(map(os.path.exists, _DRIVER_FILES)) and not shutil.which("nvidia-smi"):
+        return False
+    question = "import sys, torch; sys.exit(not torch.cuda.is_available())"
+    return subprocess.run([python, "-c", question], stdin=subprocess.DEVNULL, capture_output=True).returncode == 0
+
+
+def _find_python(name: str) -> str:
+    if os.path.isdir(name):
+        name = os.path.join(name, *(("Scripts", "python.exe") if sys.platform == "win32" else ("bin", "python")))
+    found = shutil.which(name)
+    if found is None:
+        raise InputError(f"--python: {name} is not an executable file")
+    return os.path.abspath(found)
+
+
+def _vet_file(path: str) -> None:
+    if os.path.isdir(path):
+        raise InputError(f"{path} is a directory; name the training script in it")
+    if not os.path.exists(path):
+        raise InputError(f"{path}: no such file")
+    if not os.path.isfile(path) or not os.access(path, os.R_OK):
+        raise InputError(f"{path} cannot be read as a file")

@@ -1,0 +1,80 @@
+"""Runs a job under the probe."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import IO
+
+from ampdoctor.model.events import to_plain
+from ampdoctor.model.job import Job, Run
+from ampdoctor.model.plan import PLAN_VARIABLE, Plan
+from ampdoctor.model.process import Progress
+from ampdoctor.runner import reaper
+from ampdoctor.runner.events import EventReader, telling_trace
+from ampdoctor.runner.output import OutputTail
+
+OnProgress = Callable[[Progress], None]
+
+_BOOT_FOLDER = Path(__file__).parent.parent / "probe" / "boot"
+_POLL_SECONDS = 0.1
+
+
+def run_job(job: Job, on_progress: OnProgress = lambda progress: None) -> Run:
+    with _scratch_folder() as (scratch, reaper_input):
+        (scratch / "events").mkdir()
+        events = EventReader(scratch / "events")
+        plan = replace(job.plan, scratch=str(scratch), script=os.path.abspath(job.target))
+        tail = OutputTail()
+        started = time.monotonic()
+        try:
+            child = subprocess.Popen(
+                [job.python, "--", job.target, *job.arguments],
+                env=_environment(plan),
+                stdin=subprocess.DEVNULL,
+                stdout=tail.writing_end,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+        finally:
+            os.close(tail.writing_end)
+        try:
+            print(child.pid, file=reaper_input, flush=True)
+            exit_code = _wait(child, started + job.timeout, events, on_progress)
+        finally:
+            reaper.end_processes(child.pid, str(scratch))
+            child.wait()
+        seconds = time.monotonic() - started
+        return Run(trace=telling_trace(events.traces()), exit_code=exit_code, output=tail.text(), seconds=seconds)
+
+
+@contextlib.contextmanager
+def _scratch_folder() -> Iterator[tuple[Path, IO[str]]]:
+    scratch = os.path.realpath(tempfile.mkdtemp(prefix="ampdoctor-"))
+    command = [sys.executable, "-I", "-S", reaper.__file__, scratch]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, text=True, start_new_session=True) as process:
+        assert process.stdin is not None
+        yield Path(scratch), process.stdin
+
+
+def _environment(plan: Plan) -> dict[str, str]:
+    environment = {**os.environ, PLAN_VARIABLE: json.dumps(to_plain(plan)), "PYTHONUNBUFFERED": "1"}
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(_BOOT_FOLDER), os.environ.get("PYTHONPATH")]))
+    if plan.device == "cpu":
+        environment["CUDA_VISIBLE_DEVICES"] = ""
+    return environment
+
+
+def _wait(child: subprocess.Popen[bytes], deadline: float, events: EventReader, on_progress: OnProgress) -> int | None:
+    while time.monotonic() < deadline:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            return child.wait(_POLL_SECONDS)
+        events.catch_up()
+        on_progress(events.progress)
+    return None
