@@ -41,7 +41,10 @@ class Workspace:
     def apply(self, intents: Iterable[Intent]) -> Workspace:
         """A new workspace with one fix made, whose sites refer to this one's text. Raises `NoSafeEdit`."""
         draft = Draft(self._originals, self.edited, self.script, self.arguments)
-        apply_intents(draft, intents)
+        try:
+            apply_intents(draft, intents)
+        except RecursionError as error:
+            raise NoSafeEdit("the code has an expression that is too long or too deeply nested to edit") from error
         changed = draft.changed()
         if not changed and draft.arguments == self.arguments:
             raise NoSafeEdit("the fix would change nothing: the code already says what it asks for")

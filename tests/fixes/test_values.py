@@ -47,11 +47,14 @@ def check(folder, wanted, files, arguments=""):
         "c = {'fp16': True}\ng(c['fp16'])\nf(fp16=<c['fp16']|False>)\n",
         "c = {'fp16': True}\ng(**c)\nf(fp16=<c['fp16']|False>)\n",
         "@dataclass\nclass C:\n    fp16: bool = <True|False>\nc = C()\nf(c.lr, fp16=c.fp16)\n",
-        "@dataclass\nclass C:\n    fp16: bool = field(default=<True|False>)\ndef main(c: C):\n    f(fp16=c.fp16)\nmain(C())\n",
+        "@dataclass\nclass C:\n    fp16: bool = field(default=<True|False>)\n"
+        "def main(c: C):\n    f(fp16=c.fp16)\nmain(C())\n",
         "@dataclass\nclass C:\n    fp16: bool = False\nc = C(fp16=<True|False>)\nf(fp16=c.fp16)\n",
         "class C:\n    fp16 = <True|False>\nf(fp16=C.fp16)\n",
+        "class C:\n    fp16 = True\ng(C())\nf(fp16=<C.fp16|False>)\n",
         "class C:\n    fp16 = True\n    def __init__(self):\n        self.fp16 = g()\nf(fp16=<C().fp16|False>)\n",
-        "class A:\n    def __init__(self, h):\n        self.h = h\n    def run(self):\n        f(fp16=self.h)\nA(<True|False>).run()\n",
+        "class A:\n    def __init__(self, h):\n        self.h = h\n"
+        "    def run(self):\n        f(fp16=self.h)\nA(<True|False>).run()\n",
         "kw = {'fp16': <True|False>}\nf(**kw)\n",
         "kw = dict(lr=1, fp16=<True|False>)\nf(**other, **kw)\n",
         "kw = {'fp16': 1}\nkw['fp16'] = <True|False>\nkw['lr'] = 1\nf(**kw)\n",
@@ -95,6 +98,36 @@ def test_dtypes(folder, code):
 )
 def test_a_constant_of_another_module(folder, script):
     check(folder, OFF, {"train.py": script, "conf/base.py": "HALF = <True|False>\n"})
+
+
+@pytest.mark.parametrize(
+    ("script", "module"),
+    [
+        ("import conf\nf(**conf.TRAIN)\n", "TRAIN = dict(fp16=<True|False>)\n"),
+        ("from conf import C\nc: C = C()\nf(**asdict(c))\n", "@dataclass\nclass C:\n    fp16: bool = <True|False>\n"),
+        ("from conf import settings\nf(**settings())\n", "def settings():\n    return {'fp16': <True|False>}\n"),
+        ("from conf import A\nf(fp16=<A|False>)\n", "A = True\nB = not A\n"),
+    ],
+)
+def test_settings_of_another_module(folder, script, module):
+    check(folder, OFF, {"train.py": script, "conf.py": module})
+
+
+def test_a_module_gets_the_import_that_its_new_value_needs(folder):
+    files = {"train.py": "import conf\nf(dtype=conf.T)\n", "conf.py": "<|import torch\n\n>T = <None|torch.float32>\n"}
+    check(folder, FP32, files)
+
+
+def test_an_option_is_followed_through_modules_and_objects(folder):
+    options = (
+        "def parse(argv=None):\n    p.add_argument('--fp16', action='store_true')\n    return p.parse_args(argv)\n"
+    )
+    script = (
+        "from options import parse\nclass Run:\n    def __init__(self, args):\n        self.args = args\n"
+        "    def train(self):\n        f(self.args.lr, fp16=self.args.fp16)\n"
+        "if __name__ == '__main__':\n    Run(parse()).train()\n"
+    )
+    check(folder, OFF, {"train.py": script, "options.py": options}, "<--fp16|>")
 
 
 def test_a_constant_that_another_script_uses_stays(folder):

@@ -88,6 +88,12 @@ def test_the_text_of_a_patch_is_decoded_as_the_file_declares(folder):
         folder.open().apply([SetArgument(folder.call("f("), "k", "'€'")])
 
 
+def test_code_too_deep_to_walk_is_refused(folder):
+    folder.write("text = (" + " 'a'" * 900 + ")\nf()\n")
+    with pytest.raises(NoSafeEdit, match="too long"):
+        folder.edited(SetArgument(folder.call("f("), "k", "1"))
+
+
 def test_editing_does_not_import_torch():
     code = "import sys, ampdoctor.fixes.workspace, ampdoctor.fixes.diffs; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

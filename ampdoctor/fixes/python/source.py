@@ -20,7 +20,7 @@ from ampdoctor.fixes.text import LINE_END, Text, line_starts
 from ampdoctor.model.site import cell_path
 
 Node = TypeVar("Node", bound=cst.CSTNode)
-STATEMENTS = (cst.BaseSmallStatement, cst.BaseCompoundStatement)
+STATEMENTS: tuple[type[cst.CSTNode], ...] = (cst.BaseSmallStatement, cst.BaseCompoundStatement)
 
 
 def shape(code: str) -> str | None:

@@ -48,7 +48,7 @@ def definition(project: Project, source: Source, name: str, at: cst.CSTNode, own
     node = bindings[0].node
     uses: list[Use] = [(source, access.node) for access in bindings[0].references]
     if isinstance(node, cst.ClassDef | cst.FunctionDef):
-        return Definition(source, node)
+        return Definition(source, node, escapes=any(takes_whole(*use) for use in uses if use[1] is not own))
     if isinstance(node, cst.Param):
         return _from_only_caller(project, source, node, uses, own)
     if isinstance(node, cst.Import | cst.ImportFrom):
