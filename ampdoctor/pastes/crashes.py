@@ -31,6 +31,8 @@ def sort_errors(found: Tracebacks, text: str) -> tuple[tuple[RaisedError, ...], 
     raised = [error for error in found.errors if not error.type.endswith(_ASKED_TO_STOP)]
     launcher = next((error for error in raised + found.mentions if error.type.endswith(_LAUNCHER_TYPES)), None)
     errors = [error for error in raised if not error.type.endswith(_LAUNCHER_TYPES)]
+    # A worker's error is raised again with its traceback, which is read as one of its own.
+    errors = [error for error in errors if not re.match(r"Caught \w+ in ", error.message)] or errors
     # Next to a traceback, an error in the middle of a sentence is one that the writer had before.
     if not any(error.frames for error in errors):
         errors += [error for error in found.mentions if not error.type.endswith(_LAUNCHER_TYPES)]

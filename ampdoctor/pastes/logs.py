@@ -8,7 +8,9 @@ from ampdoctor.model.failure import TrainingLog
 _NUMBER = r"[-+]?(?:\d{1,40}(?:\.\d{0,40})?(?:e[-+]?\d{1,3})?|nan(?![a-z])|inf(?:inity)?(?![a-z]))"
 _METRIC = (
     r"(loss[ _]?scale|grad(?:ient)?[ _-]?norm|gnorm|loss(?:_step|_epoch)?|scale)"
-    rf"(?:\(\w{{1,9}}\))?(['\"]?\s{{0,2}}[:=]\s{{0,9}}|[ \t]{{1,9}})['\"]?(?:tensor\(\[?)?({_NUMBER})"
+    r"(?:\(\w{1,9}\))?(['\"]?\s{0,2}[:=]\s{0,9}"
+    r"| (?:is|stays|becomes|drops|goes)(?: at| to| always)? |[ \t]{1,9})"
+    rf"['\"]?(?:tensor\(\[?)?({_NUMBER})"
 )
 _SKIP = (
     r"overflow!|overflow detected|gradient overflow\.|overflow on iteration|overflow, skipping"
@@ -26,7 +28,8 @@ def read_log(text: str) -> TrainingLog:
     text = text.lower()
     if "loss" not in text and "norm" not in text and "scale" not in text:
         return TrainingLog()
-    readings = sorted([*_metrics(text), *_table_cells(text), *_new_scales(text)], key=lambda reading: reading[0])
+    readings = [*_metrics(text), *_printed_tensors(text), *_table_cells(text), *_new_scales(text)]
+    readings.sort(key=lambda reading: reading[0])
     skips = [found.start() for found in re.finditer(_SKIP, text)] if "overflow" in text else []
     last_loss = max((at for at, series, _ in readings if series == "loss"), default=-1)
 
@@ -44,15 +47,30 @@ def read_log(text: str) -> TrainingLog:
 
 
 def _metrics(text: str) -> Iterator[tuple[int, str, float]]:
+    """`loss 2.1` counts only where there is no `loss: 2.1`, since next to a log it is prose."""
+    readings = []
     for found in re.finditer(_METRIC, text):
         name, separator, value = found[1], found[2], float(found[3])
-        before = text[max(0, found.start() - 40) : found.start()].rpartition("\n")[2]
+        before = text[max(0, found.start() - 80) : found.start()].rpartition("\n")[2]
         after = text[found.end() : found.end() + 12]
-        # `total_loss = 0` is code.
         is_code = separator == " = " and found[3] in ("0", "0.", "0.0") and not re.search(r"\d", before)
-        if not is_code and not after.startswith(("%", "/", "it")) and (series := _series(name, before, value)):
-            if series != "loss_scale" or (":" in separator or "=" in separator or after.lstrip().startswith("|")):
-                yield found.start(), series, value
+        # Older Lightning shows NaN until its first step ends.
+        is_placeholder = after.startswith(", v_num") and (" 0/" in before or " 0%" in before)
+        if is_code or is_placeholder or after.startswith(("%", "/", "it")):
+            continue
+        is_marked = ":" in separator or "=" in separator or after.lstrip().startswith("|")
+        series = _series(name, before, value)
+        if series and (is_marked or name != "scale" or "loss" in before):
+            readings.append((found.start(), series, value, is_marked))
+    marked = {series for _, series, _, is_marked in readings if is_marked}
+    return ((at, series, value) for at, series, value, is_marked in readings if is_marked or series not in marked)
+
+
+def _printed_tensors(text: str) -> Iterator[tuple[int, str, float]]:
+    """`print(loss)`, with no label."""
+    if "grad_fn=<" in text:
+        for found in re.finditer(rf"(?m)^[\d ]{{0,12}}tensor\(({_NUMBER}),[^\n]{{0,80}}grad_fn=<", text):
+            yield found.start(), "loss", float(found[1])
 
 
 def _series(name: str, before: str, value: float) -> str:

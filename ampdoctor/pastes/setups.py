@@ -44,7 +44,10 @@ _CAPABILITIES = {
     (12, 0): "rtx ?50[6-9]0",
 }
 _LIBRARIES = "torch|transformers|peft|bitsandbytes|accelerate|deepspeed|trl|lightning"
-_VERSION = rf"(?<!in py)({_LIBRARIES})`?(?:\.__version__| version(?: \(gpu\?\))?)?(?: is)?[-:=\s\"']{{1,40}}v?(\d{{1,2}}\.\d{{1,3}}(?:\.\w{{1,9}}){{0,2}}(?:\+\w{{1,12}})?)"
+_VERSION = (
+    rf"(?<!in py)({_LIBRARIES})`?(?:\.__version__| version(?: \(gpu\?\))?)?(?: is)?"
+    rf"[-:=\s\"']{{1,40}}v?(\d{{1,2}}\.\d{{1,3}}(?:\.\w{{1,9}}){{0,2}}(?:\+\w{{1,12}})?)"
+)
 _IS_ON = r"(?:_enabled)?[\"']?[\s.:={]{1,40}(?:\"enabled\": ?)?true"
 _IS_NOT_OFF = r"\b(?![\"']?[ =:,]{1,3}['\"]?(?:false|0|no|action|type|default))"
 _ASKS_FOR_FP16 = (
@@ -106,7 +109,7 @@ def _quantization(text: str) -> Quantization | None:
 def _gpu(text: str) -> tuple[str | None, tuple[int, int] | None]:
     """The oldest that the paste names: where there are two, it is the one that fails."""
     names = set(
-        re.findall(rf"(?<![a-z0-9/.])(?:\dx|tesla)?({'|'.join(_CAPABILITIES.values())})(?:s|ti)?(?![a-z0-9/])", text)
+        re.findall(rf"(?<![a-z0-9/.])(?:\dx|tesla)?({'|'.join(_CAPABILITIES.values())})(?:s|ti)?(?![a-z0-9/+])", text)
     )
     found: list[tuple[tuple[int, int], str | None]] = [
         (capability, name.upper())

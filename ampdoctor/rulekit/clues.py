@@ -48,6 +48,7 @@ def uses_scaler(failure: Failure) -> bool:
         failure.setup.precision == "float16"
         or bool(failure.log.skips)
         or mentions(failure, "GradScaler", "scaler.scale(", "scaler.step(")
+        or any(passes_through(error.frames, "scaler.scale(", "grad_scaler", "loss_scaler") for error in failure.errors)
     )
 
 
@@ -58,8 +59,10 @@ def stores_fp16_weights(failure: Failure) -> bool:
 
 
 def uses_fp16(failure: Failure) -> bool:
-    precision = failure.setup.precision
-    return precision == "float16" or (precision is None and (uses_scaler(failure) or stores_fp16_weights(failure)))
+    if failure.setup.precision:
+        return failure.setup.precision == "float16"
+    named = shows(failure, r"(?<![a-z])fp16(?!\w|\W{1,4}(?:false|enabled))|half.precision")
+    return named or uses_scaler(failure) or stores_fp16_weights(failure)
 
 
 def has_no_trainable_parameters(failure: Failure) -> bool:
@@ -69,8 +72,8 @@ def has_no_trainable_parameters(failure: Failure) -> bool:
 
 
 def learns_from_rewards(failure: Failure) -> bool:
-    """Policy-gradient losses sit at zero in a healthy run."""
-    return shows(failure, r"grpo|rloo|\bppo|reward_std|completion_length|completions/|['\"]reward['\"]")
+    """Policy-gradient and preference losses can sit at zero in a healthy run."""
+    return shows(failure, r"grpo|rloo|\bppo|reward_std|completion_length|completions/|rewards/|['\"]reward['\"]")
 
 
 def cuda_is_missing(failure: Failure) -> bool:

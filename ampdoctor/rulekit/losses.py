@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from math import isfinite
 
 from ampdoctor.model.failure import Failure, TrainingLog
-from ampdoctor.rulekit.clues import learns_from_rewards, shows
+from ampdoctor.rulekit.clues import learns_from_rewards, shows, uses_fp16
 
 # A loss that was still above this did not reach 0.0 by converging.
 _FAR_FROM_CONVERGED = 0.02
@@ -13,9 +13,11 @@ _MOST_CALIBRATING_STEPS = 8
 _SAID_TO_BE_NAN = (
     r"\bloss(?:es)? (?:value )?(?:is|was|are|becomes?|became|go(?:es)?|went|turns?|turned|gets?)"
     r" (?:always |to |into |a )?[`'\"]?(?:nan|inf|infinite|not finite|non-finite)\b"
-    r"|(?<!no )(?<!without )\b(?:nan|non-?finite)(?: or inf\w*)? (?:(?:found |detected )?in (?:the )?)?(?:training )?loss\b"
+    r"|(?<!no )(?<!without )\b(?:nan|non-?finite)(?: or inf\w*)? "
+    r"(?:(?:found |detected )?in (?:the )?)?(?:training )?loss\b"
     r"|loss\s?(?:为|变成|变为|是|出现|一直是)\s?nan"
 )
+_NAN_IS_MENTIONED = r"(?<!no )(?<!without )(?<![a-z_.])nans?(?![a-z_])"
 
 
 def run_at_end(values: Sequence[float], test: Callable[[float], bool]) -> int:
@@ -41,6 +43,9 @@ def loss_is_falsely_zero(failure: Failure) -> bool:
     """The loss ends at exactly 0.0, and neither convergence nor a policy-gradient objective explains it."""
     log = failure.log
     zeros = run_at_end(log.loss, lambda loss: loss == 0)
+    # A healthy run may follow the broken one, for comparison.
+    if min(log.loss.count(0), sum(map(is_nonfinite, log.grad_norm))) > 1 and not learns_from_rewards(failure):
+        return True
     if not zeros:
         return False
     if log.grad_norm and not isfinite(log.grad_norm[-1]):
@@ -70,11 +75,15 @@ def loss_symptom(failure: Failure) -> str:
     if bad := [loss for loss in log.loss if not isfinite(loss)]:
         return f"the loss is {'NaN' if bad[-1] != bad[-1] else 'infinite'}"
     if loss_is_falsely_zero(failure):
-        return "the loss is logged as 0.0" + ("" if gradients_are_zero(log) else ", which is how Trainer shows a NaN")
+        return "the loss is logged as 0.0" + ("" if gradients_are_zero(log) else " (which is how Trainer shows NaN)")
     if any(map(is_nonfinite, log.eval_loss)):
         return "the evaluation loss is NaN"
-    if not failure.errors and len(log.loss) < 3 and shows(failure, _SAID_TO_BE_NAN):
+    if failure.errors or len(log.loss) > 2 or not shows(failure, "nan|inf|finite"):
+        return ""
+    if shows(failure, _SAID_TO_BE_NAN):
         return "the loss is NaN"
+    if not (log.loss or log.grad_norm or log.skips) and uses_fp16(failure) and shows(failure, _NAN_IS_MENTIONED):
+        return "NaN values appear"
     return ""
 
 
@@ -83,10 +92,10 @@ def scale_collapsed(log: TrainingLog) -> bool:
     if not scales:
         return False
     last, top = scales[-1], max(scales)
-    if last <= 2:
-        return log.skips > 0 or top >= 8 * max(last, 1)
+    if last <= 1:
+        return log.skips > 0 or top >= 8
     still_falling = log.ends_skipping or (not log.skips and len(scales) > 1 and scales[-2] > last)
-    return still_falling and last <= 64 and top >= 16 * last
+    return still_falling and last <= 64 and (top >= 16 * last or (last <= 4 and log.skips > 2))
 
 
 def loss_is_constant(log: TrainingLog) -> bool:

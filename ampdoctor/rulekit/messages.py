@@ -26,6 +26,7 @@ OPERANDS_DIFFER = (
     "to have the same type as tensor for argument ... but type {} does not equal {}",
     "Expected weight to have type {} but got {}",
     "expected input and grid to have same dtype, but input has {} and grid has {}",
+    "Type promoting not supported. Got {} and {}",
     "Both operands must be same dtype. Got {} and {}",
     "Input dtypes must be the same, got: input {}, batch1: {}, batch2: {}",
     "mat1 and mat2 must have the same dtype",
@@ -41,6 +42,7 @@ NO_GRAD_FN = ("element ... of tensors does not require grad", "does not require 
 NO_KERNEL = ("not implemented for '{}'",)
 UNSCALE_FP16 = ("Attempting to unscale FP16 gradients", "unscale FP16 gradients")
 NO_INF_CHECKS = ("No inf checks were recorded for this optimizer",)
+ALL_GATHER = ("output tensor must have the same type as input tensor",)
 ANOMALY = ("returned nan values in its ... output",)
 SCALE_AT_MINIMUM = (
     "Current loss scale already at minimum",

@@ -36,10 +36,12 @@ def diagnose(failure: Failure, rules: Iterable[Rule]) -> Explanation:
     claims = _ranked(claims)
 
     set_aside = []
-    if not explained and (other_errors or failure.launcher_error or failure.loose_frames):
+    if not explained and (other_errors or failure.launcher_error):
         # Something else ended the run. Only broken numbers in the log still count as a finding.
         set_aside = [claim for claim in claims if claim.is_aside or claim.warning]
-        claims = [claim for claim in claims if not (claim.is_aside or claim.warning)]
+    elif not explained and failure.loose_frames:
+        set_aside = [claim for claim in claims if claim.is_aside]
+    claims = [claim for claim in claims if claim not in set_aside]
 
     causes = [claim for claim in claims if not claim.is_aside]
     named = _best_for_each_error(causes)

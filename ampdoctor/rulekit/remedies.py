@@ -6,10 +6,14 @@ from ampdoctor.model.finding import Fix
 from ampdoctor.model.setup import Setup
 from ampdoctor.rulekit.rule import Harmful
 
+AUTOCAST_OUTSIDE_THE_LOOP = (
+    r"autocast\([^\n]{0,80}:\s{0,40}(?:\w{1,40} = )?(?:\w{0,40}\.(?:train|fit)\(|for (?:epoch|step|batch|i\b|_ |x, y))"
+    r"|wrap\w{0,5} [^\n]{0,30}(?:train|loop)[^\n]{0,30}autocast"
+)
 AUTOCAST_ROUND_TRAINING = Harmful(
     "wrapping `trainer.train()` or the whole loop in `torch.autocast`. Autocast caches its 16-bit copies of the "
     "weights until the block ends, so the forward pass never sees an update and the loss stalls or wanders.",
-    sign=r"autocast\([^\n]{0,80}:\s{0,40}(?:\w{1,40} = )?(?:\w{0,40}\.(?:train|fit)\(|for )|(?:use|used|using|added|tried) `?with torch\.[a-z.]{0,9}autocast",
+    sign=rf"{AUTOCAST_OUTSIDE_THE_LOOP}|(?:use|used|using|added|tried) `?with torch\.[a-z.]{{0,9}}autocast",
 )
 HALVE_THE_MODEL = Harmful(
     "calling `.half()` on the whole model. Trainable fp16 weights crash GradScaler, and turn to NaN under Adam "

@@ -34,7 +34,10 @@ rule = Rule(
 )
 
 ERRORS = (
+    "not implemented for 'ComplexHalf'",
     *messages.NO_KERNEL,
+    "Expected both inputs to be Half, Float or Double tensors but got {}",
+    "only supported for half, float and double tensors, but got a tensor of scalar type: {}",
     "cuFFT doesn't support tensor of type: {}",
     "MKL FFT doesn't support tensors of type: {}",
     "Unsupported dtype {}",
@@ -50,12 +53,13 @@ def fixes(operation: str) -> tuple[Fix, ...]:
         'Put `@torch.amp.custom_fwd(device_type="cuda", cast_inputs=torch.float32)` on `forward`, and '
         '`@torch.amp.custom_bwd(device_type="cuda")` on `backward`.',
     )
-    return remedies.compute_in_fp32(operation), decorate
+    upgrade = Fix("for one of torch's own operations, upgrade torch", "Newer releases have more 16-bit kernels.")
+    return remedies.compute_in_fp32(operation), decorate, upgrade
 
 
 @rule.in_paste(error=ERRORS)
 def _(failure: Failure, hit: Hit) -> Lead | None:
-    if not HALF.issuperset(hit.dtypes) or not (hit.dtypes or "half" in hit.wording or failure.setup.precision):
+    if not HALF.issuperset(hit.dtypes) or not (hit.dtypes or "half" in hit.wording.lower() or failure.setup.precision):
         return None
     name = messages.kernel_name(hit) if hit.wording in messages.NO_KERNEL else ""
     # The first is the scaler's kernel. The second dispatches on the labels' dtype.
@@ -63,7 +67,7 @@ def _(failure: Failure, hit: Hit) -> Lead | None:
         return None
     operation = f"`{name}`" if name else "the operation"
     dtype = messages.short(hit.dtypes[0]) if hit.dtypes else "16-bit"
-    finding = Finding(f"{operation} has no {dtype} kernel for this input", fixes=fixes(operation))
+    finding = Finding(f"{operation} has no {dtype} kernel", fixes=fixes(operation))
     return Lead(finding, Fit.PROBABLE, "it fails with the tensors on a GPU too")
 
 

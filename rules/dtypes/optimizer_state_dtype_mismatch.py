@@ -52,6 +52,9 @@ def _(failure: Failure, hit: Hit) -> Finding | None:
         in_optimizer or hit.wording in DEVICE_OR_DTYPE or (hit.wording in LERP and not frames)
     ):
         return None
+    about_devices = clues.shows(failure, r"map_location|(?:on|to) (?:the )?cpu|\.cpu\(\)|offload|cuda:[1-9]")
+    if not hit.dtypes and about_devices and not clues.shows(failure, r"b?fp?16|float16|half\b"):
+        return None
     compare = Fix(
         "find the parameter that differs",
         'Before the step, print `p.dtype`, `p.grad.dtype` and `optimizer.state[p]["exp_avg"].dtype` for each '

@@ -67,7 +67,7 @@ def _(failure: Failure) -> Lead | None:
         or clues.mentions(
             failure, "response_template", "CompletionOnly", "completion_only_loss", "train_on_responses_only"
         )
-        or clues.shows(failure, r"-100\b")
+        or clues.shows(failure, r"(?<!\w)-100\b")
     ):
         fit = Fit.PROBABLE
     else:

@@ -17,7 +17,7 @@ Get the model onto the GPU. To stay on the CPU, use fp32 or bf16.
 from ampdoctor.model.failure import Failure
 from ampdoctor.model.finding import Finding, Fix, Severity
 from ampdoctor.model.setup import Setup
-from ampdoctor.rulekit import messages, remedies
+from ampdoctor.rulekit import clues, messages, remedies
 from ampdoctor.rulekit.rule import Rule
 from ampdoctor.rulekit.wordings import Hit
 
@@ -41,7 +41,7 @@ def fixes(setup: Setup) -> tuple[Fix, ...]:
 @rule.in_paste(error=messages.NO_KERNEL)
 def _(failure: Failure, hit: Hit) -> Finding | None:
     name = messages.kernel_name(hit)
-    if hit.dtypes != ("float16",) or not messages.is_cpu_kernel(name):
+    if hit.dtypes != ("float16",) or not (messages.is_cpu_kernel(name) or clues.cuda_is_missing(failure)):
         return None
     return Finding(
         f"an fp16 model is running on the CPU, where `{name}` has no fp16 kernel", fixes=fixes(failure.setup)

@@ -46,7 +46,7 @@ def disable_cache() -> Fix:
 
 
 def wraps_training(failure: Failure) -> bool:
-    return clues.shows(failure, remedies.AUTOCAST_ROUND_TRAINING.sign) and not clues.mentions(
+    return clues.shows(failure, remedies.AUTOCAST_OUTSIDE_THE_LOOP) and not clues.mentions(
         failure, "cache_enabled=False"
     )
 
@@ -64,18 +64,21 @@ def _(failure: Failure, hit: Hit) -> Lead | None:
 
 @rule.in_log
 def _(failure: Failure) -> Lead | None:
+    loss = failure.log.loss
     constant = losses.loss_is_constant(failure.log)
     if not clues.mentions(failure, "autocast") or losses.gradients_are_zero(failure.log):
         return None
-    if wraps_training(failure) and not failure.errors:
+    if failure.errors or (len(loss) > 1 and loss[-1] < 0.9 * loss[0]):
+        return None
+    if wraps_training(failure):
         fit = Fit.PROBABLE if constant else Fit.REMOTE
-    elif constant:
+    elif constant and not clues.mentions(failure, "is deprecated"):
         fit = Fit.POSSIBLE
     else:
         return None
     finding = Finding(
         "one autocast region seems to span many steps, so the forward pass keeps using the first weights",
-        evidence=(f"the loss stays at {failure.log.loss[0]:g}",) if constant else (),
+        evidence=(f"the loss stays at {loss[0]:g}",) if constant else (),
         fixes=(narrow_autocast(failure.setup), disable_cache()),
     )
     return Lead(finding, fit, "the optimizer steps inside the `with torch.autocast` block")

@@ -43,7 +43,14 @@ IN_A_VAE = (
     "A tensor with all NaNs was produced in VAE",
     "A tensor with NaNs was produced in VAE",
 )
-PRETRAINED_IN_BF16 = r"(?<![a-z0-9])(?:u?m|by|long|code)?t5(?![0-9])|flan|mdeberta|falcon.?h1|gemma|\bul2|pegasus|\bmt0|sdxl|pretrained in bf"
+PRETRAINED_IN_BF16 = (
+    r"(?<![a-z0-9])(?:u?m|by|long|code)?t5(?![0-9])|flan|mdeberta|falcon.?h1|gemma|\bul2|pegasus|\bmt0|sdxl"
+    r"|pretrained in bf"
+)
+FINE_OTHERWISE = (
+    r"(?:fine|works|normal\w*|ok) (?:in|with|under|on|using) `?(?:bf16|bfloat16|fp32|float32)"
+    r"|(?:bf16|fp32)[^.\n]{0,40}(?:fine|works|normal)"
+)
 TELL = "the run uses fp16, and the same batch is finite in bf16 or fp32"
 
 
@@ -75,7 +82,7 @@ def _(failure: Failure) -> Lead | None:
     prone = clues.shows(failure, PRETRAINED_IN_BF16)
     if not clues.uses_fp16(failure):
         fit = Fit.POSSIBLE if prone else Fit.REMOTE
-    elif prone or (failure.log.loss and not isfinite(failure.log.loss[0])):
+    elif prone or clues.shows(failure, FINE_OTHERWISE) or (failure.log.loss and not isfinite(failure.log.loss[0])):
         fit = Fit.PROBABLE
     else:
         fit = Fit.POSSIBLE

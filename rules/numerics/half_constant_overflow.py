@@ -35,7 +35,7 @@ ERRORS = ("value cannot be converted to type {} without overflow", "value cannot
 def use_finfo() -> Fix:
     return Fix(
         "take the constant from the tensor's own dtype",
-        "Use `torch.finfo(scores.dtype).min`, where `scores` is the tensor being filled, in place of a value like -1e9.",
+        "Use `torch.finfo(scores.dtype).min`, where `scores` is the tensor being filled, not a value like -1e9.",
     )
 
 

@@ -42,7 +42,7 @@ def _(failure: Failure) -> Lead | None:
     broken = bool(losses.loss_symptom(failure))
     old_gpu = (setup.capability or (9, 0)) < (7, 5)
     if setup.quantization == "8bit" and (broken or (peak > EXPLODED and loss[-1] > EXPLODED)):
-        fit = Fit.CLEAR if peak > EXPLODED or old_gpu else Fit.POSSIBLE
+        fit = Fit.CLEAR if peak > EXPLODED or old_gpu else Fit.PROBABLE
     elif setup.quantization is None and broken and peak > EXPLODED:
         fit = Fit.REMOTE
     else:

@@ -18,7 +18,7 @@ model's dtype.
 
 from ampdoctor.model.failure import Failure
 from ampdoctor.model.finding import Finding, Fix, Severity
-from ampdoctor.rulekit import messages, remedies
+from ampdoctor.rulekit import clues, messages, remedies
 from ampdoctor.rulekit.rule import Rule
 from ampdoctor.rulekit.wordings import Hit
 
@@ -53,8 +53,10 @@ def wrap_adapters_apart() -> Fix:
     )
 
 
-@rule.in_paste(error=MIXED + INTEGER)
-def _(failure: Failure, hit: Hit) -> Finding:
+@rule.in_paste(error=MIXED + INTEGER + messages.ALL_GATHER)
+def _(failure: Failure, hit: Hit) -> Finding | None:
+    if hit.wording in messages.ALL_GATHER and not clues.passes_through(hit.error.frames, "/fsdp/"):
+        return None
     storage = remedies.float_quant_storage(failure.setup)
     if hit.wording in INTEGER or "integer" in hit.dtypes:
         return Finding(

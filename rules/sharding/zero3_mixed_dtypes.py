@@ -18,7 +18,7 @@ gather parameters.
 
 from ampdoctor.model.failure import Failure
 from ampdoctor.model.finding import Finding, Fix, Severity
-from ampdoctor.rulekit import clues, remedies
+from ampdoctor.rulekit import clues, messages, remedies
 from ampdoctor.rulekit.rule import Harmful, Rule
 from ampdoctor.rulekit.wordings import Hit
 
@@ -28,14 +28,14 @@ rule = Rule(
     page=__doc__,
     avoid=(
         Harmful(
-            "wrapping the loop in `torch.autocast`. It changes no parameter's dtype, and makes the forward pass use stale weights.",
+            "wrapping the loop in `torch.autocast`. It changes no parameter's dtype, "
+            "and makes the forward pass use stale weights.",
             sign=remedies.AUTOCAST_ROUND_TRAINING.sign,
         ),
     ),
 )
 
 AT_START_UP = ("is enabled but the following parameters have dtype that is not",)
-WHILE_GATHERING = ("output tensor must have the same type as input tensor",)
 
 
 def fixes() -> tuple[Fix, ...]:
@@ -53,12 +53,12 @@ def fixes() -> tuple[Fix, ...]:
     )
 
 
-@rule.in_paste(error=AT_START_UP + WHILE_GATHERING)
+@rule.in_paste(error=AT_START_UP + messages.ALL_GATHER)
 def _(failure: Failure, hit: Hit) -> Finding | None:
     frames = hit.error.frames
     # Any all-gather can raise this one.
     if (
-        hit.wording in WHILE_GATHERING
+        hit.wording in messages.ALL_GATHER
         and frames
         and not (clues.passes_through(frames, "deepspeed") or clues.shows(failure, r"deepspeed|zero.?3"))
     ):
