@@ -75,9 +75,9 @@ def _create(func: Func, args: Args, kwargs: Kwargs) -> Any:
 
 def _move(tensor: Tensor, device: Any, *args: Any, **kwargs: Any) -> Tensor:
     gpu = gpu_named(device)
-    result: Tensor = _to(tensor, HOST if gpu else device, *args, **kwargs)  # type: ignore[assignment]
+    result: Tensor = _to(tensor, HOST if gpu else device, *args, **kwargs)
     if gpu != gpu_of(tensor) and memory_of(result) is memory_of(tensor):
-        result = _to(result, copy=True)  # type: ignore[assignment]
+        result = _to(result, copy=True)
     if gpu:
         place(result, gpu)
     return result

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import inspect
 import os
 import sys
@@ -42,14 +43,9 @@ def _returning(value: object) -> Func:
     return lambda *args, **kwargs: value
 
 
-def _named(name: str, func: Func) -> Func:
+def _in_place_of(real: Any, func: Func) -> Func:
     """A function object of its own, because dynamo's tables refuse one that stands under two names."""
-
-    def answer(*args: Any, **kwargs: Any) -> Any:
-        return func(*args, **kwargs)
-
-    answer.__name__ = answer.__qualname__ = name
-    return answer
+    return functools.wraps(real, updated=())(lambda *args, **kwargs: func(*args, **kwargs))
 
 
 def _device_count() -> int:
@@ -141,7 +137,7 @@ def _answer(package: Any, answers: dict[str, Any], listener: Listener) -> None:
                 replace(real, "__new__", answer)
         elif name in answers or inspect.isfunction(real):
             if inspect.isfunction(answer):
-                answer = _named(name, answer)
+                answer = _in_place_of(real, answer)
             for home in homes:
                 if hasattr(home, name):
                     replace(home, name, answer)
@@ -170,22 +166,23 @@ def install(gpu: Gpu, listener: Listener) -> None:
         _answer(torch.accelerator, shared, listener)
         replace(torch._C, "_accelerator_getAccelerator", lambda: torch.device("cuda"))
         replace(torch._C, "_accelerator_exchangeDevice", _exchange_device)
-        replace(torch._C, "_accelerator_maybeExchangeDevice", _named("maybe_exchange", _exchange_device))
-    # torch.distributed hands this to C++, which must never meet the GPU.
-    replace(torch._C, "_get_accelerator", _returning(HOST))
-    for name in ("_cuda_clearCublasWorkspaces", "_cuda_getCurrentRawStream", "_cuda_isInBadFork", "_host_emptyCache"):
-        replace(torch._C, name, _returning(0))
-    for name in ("range_push", "range_pop", "range_start", "range_end", "mark"):
-        replace(torch.cuda.nvtx, name, _returning(0))
-    for name in ("start", "stop"):
-        replace(torch.cuda.profiler, name, _returning(None))
-    replace(torch, "Generator", cuda_objects.Generator)
+        replace(torch._C, "_accelerator_maybeExchangeDevice", lambda index: _exchange_device(index))
+    for owner, names, value in [
+        (torch._C, "_get_accelerator", HOST),  # torch.distributed hands it to C++, which must never meet the GPU
+        (torch._C, "_cuda_clearCublasWorkspaces _cuda_getCurrentRawStream _cuda_isInBadFork _host_emptyCache", 0),
+        (torch.cuda.nvtx, "mark range_end range_pop range_push range_start", 0),
+        (torch.cuda.profiler, "start stop", None),
+        (torch.backends.cuda, "is_built", True),
+        (torch.backends.cudnn, "version", _CUDNN_VERSION),
+        (torch.backends.cudnn, "is_available", True),
+        (torch.backends.cudnn, "is_acceptable", False),  # or RNNs would ask cuDNN to lay out their weights
+        (torch.backends.mps, "is_available", False),
+    ]:
+        for name in names.split():
+            replace(owner, name, _in_place_of(getattr(owner, name, None), _returning(value)))
+    for name in ("Event", "Generator", "Stream"):
+        replace(torch, name, getattr(cuda_objects, name))
     replace(torch.version, "cuda", torch.version.cuda or _CUDA_VERSION)
-    replace(torch.backends.cuda, "is_built", lambda: True)
-    replace(torch.backends.cudnn, "version", lambda: _CUDNN_VERSION)
-    replace(torch.backends.cudnn, "is_available", lambda: True)
-    replace(torch.backends.cudnn, "is_acceptable", _returning(False))  # or RNNs would ask cuDNN to lay out weights
-    replace(torch.backends.mps, "is_available", lambda: False)
     _save_and_load_on_gpu()
 
     def reached_the_driver() -> NoReturn:

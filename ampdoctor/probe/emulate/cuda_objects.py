@@ -10,14 +10,21 @@ from ampdoctor.probe.emulate.placement import current_gpu, gpu_named
 _RealGenerator = torch.Generator
 
 
-class Stream:
+class Stream(torch.Stream):
     """Work is done as it is issued, so there is never anything to wait for."""
 
-    cuda_stream = stream_id = priority = 0
+    cuda_stream = priority = 0
+
+    def __new__(cls, *_: object, **__: object) -> Any:
+        new: Any = super().__new__
+        return new(cls, stream_id=0, device_index=0, device_type=0)
 
     def __init__(self, device: object = None, priority: int = 0, **_: object) -> None:
-        self.device = gpu_named(device) or current_gpu()
-        self.device_index = self.device.index
+        self._gpu = gpu_named(device) or current_gpu()
+
+    @property
+    def device(self) -> torch.device:  # type: ignore[override]
+        return self._gpu
 
     def __enter__(self) -> "Stream":
         return self
@@ -36,7 +43,7 @@ class Stream:
     def is_capturing(self) -> bool:
         return False
 
-    def record_event(self, event: "Event | None" = None) -> "Event":
+    def record_event(self, event: Any = None) -> Any:
         event = event or Event()
         event.record()
         return event

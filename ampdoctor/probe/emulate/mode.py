@@ -4,6 +4,7 @@ A function mode is off inside the call that it handles. That is what lets kernel
 dispatch handler see plain CPU tensors, but it also covers `backward()`, which calls back into the script.
 """
 
+import contextlib
 import functools
 import re
 import threading
@@ -55,8 +56,9 @@ def _out_of_mode(func: Func, *args: Any) -> Any:
 
 def install(listener: Listener) -> None:
     mode = _Devices(listener)
-    mode.__enter__()
-    on_undo(lambda: mode.__exit__(None, None, None))
+    on_this_thread = contextlib.ExitStack()
+    on_this_thread.enter_context(mode)
+    on_undo(on_this_thread.close)
 
     def in_mode(callback: Func, *args: Any, **kwargs: Any) -> Any:
         if mode in torch.overrides._get_current_function_mode_stack():

@@ -15,7 +15,7 @@ HOST = torch.device("cpu")
 # CPU tensors lack this dispatch key. While a thread includes it, `torch.autocast("cuda")` acts on them.
 _GPU_KEY = torch._C.DispatchKey.AutocastCUDA
 _is_included = torch._C._dispatch_tls_is_dispatch_key_included
-_set_included = torch._C._dispatch_tls_set_dispatch_key_included  # type: ignore[attr-defined]
+_set_included = torch._C._dispatch_tls_set_dispatch_key_included
 _MARK = "_emulated_device"
 _current = torch.device("cuda", 0)
 
@@ -45,7 +45,8 @@ def memory_of(tensor: Tensor) -> Any:
     try:
         return tensor.untyped_storage()
     except (RuntimeError, ValueError):  # sparse, batched and lazy tensors have none
-        return tensor
+        functorch = torch._C._functorch
+        return memory_of(functorch.get_unwrapped(tensor)) if functorch.is_functorch_wrapped_tensor(tensor) else tensor
 
 
 def gpu_of(tensor: Tensor) -> torch.device | None:

@@ -42,7 +42,7 @@ def _write_checkpoint(folder: Path, model_class: Any, config: Any, dtype: torch.
     default = torch.get_default_dtype()
     torch.set_default_dtype(dtype)
     try:
-        with _RepeatedDraws():
+        with _RepeatedDraws():  # type: ignore[no-untyped-call]
             model = build(model_class, config, "cpu", *args)
     finally:
         torch.set_default_dtype(default)

@@ -1,0 +1,52 @@
+"""A process that sees an emulated GPU, and runs the test functions that it is sent."""
+
+import functools
+import inspect
+import os
+import pickle
+import runpy
+import sys
+import traceback
+
+from ampdoctor.model.gpus import GPUS
+from ampdoctor.probe import emulate
+
+
+class Listener:
+    class CannotRun(BaseException):
+        pass
+
+    def __init__(self):
+        self.changes = []
+
+    def changed(self, text):
+        self.changes.append(text)
+
+    def cannot_run(self, text):
+        raise self.CannotRun(text)
+
+
+def main(gpu, *options):
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)
+    listener = Listener()
+    emulate.install(GPUS[gpu], listener=listener)
+    emulate.install_downsizing(shrink="shrink" in options, random_weights="random" in options, listener=listener)
+    assert "torch" not in sys.modules
+    load = functools.cache(runpy.run_path)
+    while sys.stdin.buffer.peek():
+        path, name, arguments = pickle.load(sys.stdin.buffer)
+        listener.changes.clear()
+        try:
+            function = load(path)[name]
+            if "listener" in inspect.signature(function).parameters:
+                arguments["listener"] = listener
+            reply = function(**arguments), None
+        except BaseException:
+            reply = None, traceback.format_exc()
+        pickle.dump(reply, replies)
+        replies.flush()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
