@@ -7,7 +7,19 @@ is nothing to restore, however the run ends. docs/side-effects.md has the limits
 import os
 import sys
 
-from ampdoctor.probe.guard import backstop, caches, commands, files, hub, importing, native, store, trackers, view
+from ampdoctor.probe.guard import (
+    backstop,
+    caches,
+    commands,
+    files,
+    hub,
+    importing,
+    main_script,
+    native,
+    store,
+    trackers,
+    view,
+)
 from ampdoctor.probe.guard.notices import Listener, Notices
 
 __all__ = ["Listener", "install", "overlay"]
@@ -23,6 +35,7 @@ def install(scratch: str, *, listener: Listener) -> None:
     backstop.engage()
     files.install()
     importing.install()
+    main_script.install()
     commands.install()
     native.install()
     caches.install()
@@ -32,7 +45,10 @@ def install(scratch: str, *, listener: Listener) -> None:
 
 
 def overlay(path: str, source: str) -> None:
-    """Make the run see the content of `source` at `path`. Only the first call of a run for one path has an effect."""
+    """Make the run see the content of `source` at `path`, which may be the main script.
+
+    Only the run's first call for a path has an effect.
+    """
     with store.locked():
         if store.is_first(f"overlay {view.locate(path).virtual}"):
             view.substitute(path, source)

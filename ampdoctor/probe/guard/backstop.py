@@ -12,28 +12,42 @@ import posix
 import signal
 import socket
 import stat
+from collections.abc import Callable
 from typing import Any
 
 from ampdoctor.probe.guard import caches, landlock, store
 
 _ALLOWED = "AMPDOCTOR_WRITABLE"
+_HELPER = "AMPDOCTOR_HELPER"
 _MESSAGE_BYTES = 1 << 16
 
 _allowed: list[str] = []
+_helper = ""
 
 
 def engage() -> None:
+    global _helper
     scratch = os.path.dirname(store.folder("tmp"))
     inherited = os.environ.get(_ALLOWED, "").split("\n")
     if inherited[0] == scratch:
-        _allowed[:] = inherited
+        _allowed[:], _helper = inherited, os.environ.get(_HELPER, "")
     elif landlock.version():
         wanted = [scratch, "/dev", "/proc", *caches.folders()]
         existing = [folder for folder in wanted if stat.S_ISDIR(store.mode_of(folder))]
-        _start_helper()
+        _helper = f"helper-{os.getpid()}"
+        with contextlib.suppress(OSError):
+            _start_helper()
         if landlock.restrict_writes(existing):
             _allowed[:] = existing
-            os.environ[_ALLOWED] = "\n".join(existing)
+            os.environ.update({_ALLOWED: "\n".join(existing), _HELPER: _helper})
+
+
+def can_reach(path: str) -> bool:
+    """Whether `call` will work there. The thread is gone once the first process has exited or been replaced."""
+    if allows(path):
+        return True
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as connection:
+        return not _at_address(connection.connect_ex)
 
 
 def allows(path: str) -> bool:
@@ -57,23 +71,19 @@ def call(operation: str, *arguments: Any) -> Any:
     return None
 
 
-def _at_address(action: Any) -> None:
+def _at_address(action: Callable[[str], Any]) -> Any:
     # A socket's path is limited to about 100 bytes, and the path of scratch is not.
     folder = posix.open(store.folder("view"), os.O_PATH)
     try:
-        action(f"/proc/self/fd/{folder}/helper")
+        return action(f"/proc/self/fd/{folder}/{_helper}")
     finally:
         os.close(folder)
 
 
 def _start_helper() -> None:
     server = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-    try:
-        _at_address(server.bind)
-    except OSError:
-        # An earlier process of this run serves already.
-        server.close()
-        return
+    server.settimeout(None)
+    _at_address(server.bind)
     server.listen()
     # Signals must go on interrupting the script's own threads, and `threading` must not list this one.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())

@@ -175,7 +175,7 @@ def _private(place: Place, *, keep_content: bool) -> str:
 
 def _exempt(place: Place) -> str | None:
     """The real path, if this is a device or a cache, and the view does not already hold something else there."""
-    if not caches.covers(place.virtual):
+    if not (caches.covers(place.virtual) and backstop.can_reach(place.virtual)):
         return None
     if place.content == place.virtual:
         return None if place.mode and caches.may_be_the_users(place.content) else place.content

@@ -48,7 +48,7 @@ class _Command:
         if name in _PRINTERS or (_QUERIES.fullmatch(name) and "clone" not in words):
             return list(words)
         if _PYTHON.fullmatch(name):
-            return [program, *map(self._python_argument, words[1:])]
+            return [program, *words[1:]]
         self._needs_stage = True
         if name in _SHELLS or name == "source":
             self._stage_script(next((word for word in words[1:] if not word.startswith("-")), ""))
@@ -76,13 +76,6 @@ class _Command:
         place = view.locate(os.path.join(self._cwd, word))
         return place.content if store.holds(place.content) else word
 
-    def _python_argument(self, word: str) -> str:
-        """Python guards itself, but opens its main file before the guard is in place."""
-        if not word.endswith(".py"):
-            return word
-        place = view.locate(os.path.join(self._cwd, word))
-        return place.content if place.mode and (self._needs_stage or not place.plain) else word
-
     def _stage_script(self, word: str) -> None:
         with contextlib.suppress(OSError, ValueError):
             path = view.locate(os.path.join(self._cwd, word)).virtual
@@ -95,7 +88,7 @@ class _Command:
                 self.text(text)
 
     def _argument(self, word: str, *, overwritten: bool = True) -> str:
-        option, given = re.findall(r"(?s)^([-\w]+=|)(.*)", word)[0]
+        given = re.sub(r"^[-\w]+=", "", word)
         fixed = shell.fixed_part(given)
         if fixed.startswith("-") or "\n" in fixed or "://" in fixed:
             return word
@@ -113,7 +106,7 @@ class _Command:
             return word
         if not os.path.isabs(fixed) and virtual == os.path.normpath(path) and caches.is_within(virtual, self._cwd):
             return word
-        return option + staged + ("/" if fixed.endswith("/") else "") + given[len(fixed) :]
+        return word.removesuffix(given) + staged + ("/" if fixed.endswith("/") else "") + given[len(fixed) :]
 
     def _is_left_alone(self, path: str) -> bool:
         # A word such as sed's /pattern/d only looks like a path.

@@ -57,3 +57,8 @@ import library
 """
     assert [world.guarded("-c", code).strip() for _ in range(2)] == ["compiled", ""]
     assert not list(world.project.rglob("__pycache__"))
+
+
+def test_a_new_cache_can_be_written_after_exec(world):
+    then = "import pathlib; p = pathlib.Path.home() / '.cache/a'; p.mkdir(parents=True); print(p.is_dir())"
+    assert world.guarded("-c", f"import os, sys; os.execl(sys.executable, sys.executable, '-c', {then!r})") == "True\n"

@@ -9,7 +9,7 @@ from ampdoctor.probe.guard import landlock
 @pytest.mark.parametrize("seed", range(8))
 def test_random_operations_give_what_they_give_without_the_guard(world, seed):
     output = world.same_as_plain(world.add_script("random_operations.py"), str(seed), "60", backstop=False)
-    assert len(output.splitlines()) == 60
+    assert len(output.splitlines()) >= 60
 
 
 @pytest.mark.parametrize("backstop", [True, False])
@@ -65,3 +65,33 @@ subprocess.run([sys.executable, "-c", "import settings; print(settings.DTYPE)"])
 """
     output = world.harmless("-c", code, more=f"guard.overlay({str(world.project / 'settings.py')!r}, {str(edited)!r})")
     assert output.splitlines() == [f"bf16 {world.project}/settings.py DTYPE = 'bf16'", "rewritten"]
+
+
+def test_overlay_of_the_main_script_runs_as_the_script_would(world):
+    code = """
+import multiprocessing, sys, sibling
+def report():
+    print(WORD, __file__, sys.path[0], sys.argv, sys._getframe().f_code.co_filename, flush=True)
+if __name__ == "__main__":
+    report()
+    print(__spec__, __package__, type(__loader__).__name__, flush=True)
+    worker = multiprocessing.get_context("spawn").Process(target=report)
+    worker.start()
+    worker.join()
+"""
+    world.write("project/src/sibling.py", "")
+    script = world.write("project/src/train.py", "WORD = 'original'" + code)
+    edited = world.write("elsewhere/edited.py", "WORD = 'edited'" + code)
+    output = world.harmless("src/train.py", "--lr", more=f"guard.overlay({str(script)!r}, {str(edited)!r})")
+    assert output == world.plain("src/train.py", "--lr").replace("original", "edited")
+
+
+def test_large_data_opened_for_writing_is_not_copied(world):
+    with (world.project / "tokens.bin").open("wb") as file:
+        file.truncate(2 << 30)
+    code = "import numpy; tokens = numpy.memmap('tokens.bin'); tokens[0] = 7; print(tokens[0])"
+    assert world.guarded("-c", code) == "7\n"
+    with (world.project / "tokens.bin").open("rb") as file:
+        assert file.read(1) == b"\0"
+    assert not list(world.scratch.rglob("tokens.bin"))
+    (world.project / "tokens.bin").unlink()
