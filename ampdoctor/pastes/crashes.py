@@ -15,7 +15,6 @@ _NATIVE_CRASHES = (
     "CUDA out of memory. Tried",
     "CUDA error: ",
     "what():",
-    "` failed.",
     "ptxas ",
     "Segmentation fault",
     "Bus error",
@@ -69,4 +68,7 @@ def _native_crashes(text: str, known: list[RaisedError]) -> list[RaisedError]:
         line = text[max(start, at - 300) : min(text.find("\n", at + 1), at + 400)].strip()
         if line not in lines and (sign != "ptxas " or "error" in line):
             lines.append(line)
+    # A kernel's assertion holds the reason for a "device-side assert".
+    if "`" in text and (asserted := re.search(r"Assertion ?`.{1,400}?` ?failed", text.replace("\n", ""))):
+        lines.append(asserted[0])
     return [RaisedError(type="", message=line) for line in lines]

@@ -4,6 +4,7 @@ import re
 
 from ampdoctor.model.errors import Frame
 
+HEADER = "Traceback (most recent call last)"
 _PATH = r"(?P<path>(?:[/~.]|[A-Za-z]:[\\/]|\w{1,60}[\\/]|\w{1,60}\.py)[^\"\n]{0,400}?|<[\w .-]{1,80}>)"
 _FUNCTION = r"(?P<function><[^>\n]{1,60}>|[\w.<>]{1,200})"
 _CPYTHON = re.compile(

@@ -4,12 +4,13 @@ import re
 from collections import Counter
 from itertools import pairwise
 
-from ampdoctor.pastes.prefixes import HEADER, Line
+from ampdoctor.pastes.frames import HEADER
+from ampdoctor.pastes.prefixes import Line, shape
 
 _NARROWEST_WRAP = 30
 _BORDERS = "│|┃║"
 _STARTS_ANEW = re.compile(r"\s*$|  |\s*(?:File |Traceback |[\w.]{1,100}(?:Error|Exception):|[{╭╰│]|```|-+> \d)")
-_DIGITS_ALIKE = str.maketrans("123456789", "000000000")
+_GLUED_LINE = r'(?=File "[^"\n]{1,400}", line \d|File [/~]|Cell In ?\[|Traceback \(most)|(?<= )(?=-{1,9}> \d)'
 
 
 def restore(lines: list[Line]) -> list[Line]:
@@ -21,7 +22,7 @@ def restore(lines: list[Line]) -> list[Line]:
 
 def _single_spaced(lines: list[Line]) -> list[Line]:
     filled = [bool(line.text.strip()) for line in lines]
-    if any(first and second for first, second in pairwise(filled)) or sum(filled) < 6:
+    if sum(filled) < 4 + 3 * sum(first and second for first, second in pairwise(filled)):
         return lines
     return [line for line, kept, after in zip(lines, filled, [False, *filled], strict=False) if kept or not after]
 
@@ -50,12 +51,14 @@ def _runs_on(line: Line, after: Line) -> bool:
         or after.process != line.process
         or _alike(line, after)
         or _STARTS_ANEW.match(after.text)
+        # The rest of a function's name has no space in it. A line of code has.
+        or (" " in after.text.strip() and re.search(r'", line \d+, in \S+$', line.text[-240:]))
     )
 
 
 def _alike(line: Line, other: Line) -> bool:
     """Rows of a log or a table begin in the same way, and are often of one width too."""
-    return line.text[:5].translate(_DIGITS_ALIKE) == other.text[:5].translate(_DIGITS_ALIKE)
+    return shape(line.text[:5]) == shape(other.text[:5])
 
 
 def _is_newest_first(lines: list[Line]) -> bool:
@@ -74,12 +77,16 @@ def _is_newest_first(lines: list[Line]) -> bool:
 
 def _unglued(text: str) -> list[str]:
     """Splits a traceback that has lost its line breaks, or begins on a progress bar's line."""
-    if 'File "' not in text.lstrip()[1:] and not (text.lstrip().startswith('File "') and "Error: " in text):
+    starts = [at for at in (text.find(HEADER), text.find('File "')) if at >= 0]
+    if not starts:
         return [text]
-    text = re.sub(r'(?=File "[^"\n]{1,400}", line \d)|(?=Traceback \(most)', "\n", text)
-    text = re.sub(r'(", line \d{1,9}, in [\w<>.]{1,200})\s', "\\1\n ", text)
-    text = re.sub(r"(?<![A-Z\"'])(?<!except )([A-Z][A-Za-z0-9]{0,60}Error: |Exception: )", "\n\\1", text)
-    return [part for part in text.split("\n") if part.strip()]
+    lead, rest = text[: min(starts)], text[min(starts) :]
+    if 'File "' not in rest[1:] and "Error: " not in rest and "Exception: " not in rest:
+        return [text]
+    rest = re.sub(_GLUED_LINE, "\n", rest)
+    rest = re.sub(r"(?<![A-Z\"'])(?<!except )([A-Z][A-Za-z0-9]{0,60}Error: |Exception: )", "\n\\1", rest)
+    rest = re.sub(r'(", line \d{1,9}, in [\w<>.]{1,200})\s', "\\1\n ", rest)
+    return [part for part in (lead, *rest.split("\n")) if part.strip()]
 
 
 def _unboxed(text: str) -> str:

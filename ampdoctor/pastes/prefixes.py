@@ -1,6 +1,8 @@
 """Takes off what launchers, schedulers, containers, loggers and mail put before each line."""
 
 import re
+from itertools import pairwise
+from os.path import commonprefix
 from typing import NamedTuple
 
 _DATE = r"(?:\d{4}[-/]\d\d[-/]\d\d|\d\d/\d\d(?:/\d{2,4})?|[A-Z][a-z]{2} [ \d]\d)"
@@ -14,7 +16,8 @@ _PREFIX = re.compile(
     r"|\d{1,6}\.\ds[ \t]\d{1,6}[ \t]| {0,3}>(?: |(?=>)|$)|E {3}"
 )
 _MOST_PREFIXES = 8
-HEADER = "Traceback (most recent call last)"
+_LONGEST_PREFIX = 200
+_DIGITS_ALIKE = str.maketrans("123456789", "000000000")
 
 
 class Line(NamedTuple):
@@ -27,32 +30,47 @@ class Line(NamedTuple):
 
 
 def strip_prefixes(text: str) -> list[Line]:
-    rows = text.split("\n")
-    lines: list[Line] = []
-    for row in rows:
-        process = time = ""
-        start = 0
-        for _ in range(_MOST_PREFIXES):
-            if not (found := _PREFIX.match(row, start)):
-                break
-            process += (found["process"] or "").strip()
-            time = time or found["time"] or ""
-            start = found.end()
-        # A line with no prefix may be the rest of a wrapped one.
-        process = process or (lines[-1].process if lines else "")
-        lines.append(Line(row[start:], process, time, 0 if row.endswith("  ") else len(row)))
-    return _without_unknown_prefix(lines)
+    lines = [_stripped(Line(row, width=0 if row.endswith("  ") else len(row))) for row in text.split("\n")]
+    if lead := _lead_of_traceback(lines) or _lead_of_every_line(lines):
+        prefix = re.compile(re.sub(r"\d+", r"\\d{1,12}", re.escape(lead)) + " ?")
+        for index, line in enumerate(lines):
+            if found := prefix.match(line.text):
+                lines[index] = _stripped(line._replace(text=line.text[found.end() :]))
+    # A line that names no process may be the rest of a wrapped one.
+    for index in range(1, len(lines)):
+        if lines[index - 1].process and not lines[index].process:
+            lines[index] = lines[index]._replace(process=lines[index - 1].process)
+    return lines
 
 
-def _without_unknown_prefix(lines: list[Line]) -> list[Line]:
-    """Whatever stands before a traceback's header, and before its frames as well, is a prefix."""
-    lead = next((line.text.partition(HEADER)[0] for line in lines if HEADER in line.text), "").rstrip()
-    if not lead or len(lead) > 200:
-        return lines
-    prefix = re.compile(re.sub(r"\d+", r"\\d{1,12}", re.escape(lead)) + " ?")
-    found = [prefix.match(line.text) for line in lines]
-    if not any(
-        at and line.text[at.end() :].lstrip().startswith("File ") for at, line in zip(found, lines, strict=True)
-    ):
-        return lines
-    return [line._replace(text=line.text[at.end() :]) if at else line for at, line in zip(found, lines, strict=True)]
+def _stripped(line: Line) -> Line:
+    start, process, time = 0, line.process, line.time
+    for _ in range(_MOST_PREFIXES):
+        if not (found := _PREFIX.match(line.text, start)):
+            break
+        process += (found["process"] or "").strip()
+        time = time or found["time"] or ""
+        start = found.end()
+    return Line(line.text[start:], process, time, line.width) if start else line
+
+
+def _lead_of_traceback(lines: list[Line]) -> str:
+    """Whatever stands before a frame, and before the line next to it as well, is a prefix."""
+    for line, following in pairwise(lines):
+        lead, is_frame, _ = line.text.partition(' File "')
+        if is_frame:
+            lead = lead.rstrip()
+            return lead if len(lead) <= _LONGEST_PREFIX and shape(following.text).startswith(shape(lead)) else ""
+    return ""
+
+
+def _lead_of_every_line(lines: list[Line]) -> str:
+    rows = [shape(line.text[:_LONGEST_PREFIX]) for line in lines if line.text.strip()]
+    shared = commonprefix(rows) if len(rows) > 2 else ""  # noqa: RUF071 (these are not paths)
+    lead = shared[: max(shared.rfind(end) + len(end) - 1 if end in shared else 0 for end in (": ", " - ", "] "))]
+    return "" if not lead or re.search(r"loss|error|warning|0bit|[{'\"]", lead.lower()) or "0" not in lead else lead
+
+
+def shape(text: str) -> str:
+    """The text with every digit as 0."""
+    return text.translate(_DIGITS_ALIKE)

@@ -56,7 +56,7 @@ def _decoded(stream: BinaryIO, name: str) -> Iterator[str]:
     size = 0
     while chunk:
         text = decoder.decode(chunk)
-        if not size and _is_binary(text[:_SAMPLE]):
+        if not size and _is_binary(text.strip("\0")[:_SAMPLE]):
             raise InputError(f"{name} is binary, not a traceback or a log; if it is compressed, unpack it first")
         size += len(chunk)
         _check_size(size, name)

@@ -57,7 +57,7 @@ def _loaded(text: str) -> object:
 def _unpacked_line(line: str) -> str:
     bare = line.strip().removesuffix(",")
     if bare.endswith("}") and (start := bare.find('{"')) >= 0 and isinstance(record := _loaded(bare[start:]), dict):
-        return _record_text(record) or line
+        return _record_text(record) or (line if record.keys().isdisjoint(_MESSAGE_KEYS) else "")
     if bare.startswith('"') and isinstance(string := _loaded(bare), str):
         return string.removesuffix("\n")
     # Only these show that a backslash is an escape, and not part of a Windows path.

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field, replace
 
 from ampdoctor.model.errors import Frame, RaisedError
 from ampdoctor.model.failure import in_library
-from ampdoctor.pastes.frames import frame_at
-from ampdoctor.pastes.prefixes import HEADER, Line
+from ampdoctor.pastes.frames import HEADER, frame_at
+from ampdoctor.pastes.prefixes import Line
 
 _TYPE_END = re.compile(r"(?:Error|Exception|KeyboardInterrupt|SystemExit)(?=`? ?:|$| +\(note:)")
 _TYPE = re.compile(r"(?:\b[a-z_]\w*\.)*[A-Z][A-Za-z0-9_]*$")
@@ -75,7 +75,8 @@ class _Reader:
             return framed[1]
         if used := self._take_error(at):
             return used
-        if self.frames and (text.startswith("  ") or not self.source):
+        is_wrapped_raise = len(self.source) == 1 and self.source[0].startswith("raise") and self.source[0][-1] != ")"
+        if self.frames and (text.startswith("  ") or not self.source or is_wrapped_raise):
             self._take_source(at, text, None if self.source else self.frames[-1].line)
         return 1
 
@@ -160,7 +161,7 @@ def _error_start(text: str, *, in_traceback: bool) -> tuple[str, str, str] | Non
         # With no colon, it is a bare exception at the end of a traceback, or a debugger's heading.
         if is_code or not (has_message or lead.endswith(":") or (in_traceback and not lead)):
             return None
-        return lead, named[0], tail.lstrip("`: ") if has_message else ""
+        return lead, named[0], tail.lstrip("`: ") if has_message else tail.partition(")")[2].strip()
     if in_traceback and (
         other := re.match(r"((?:[a-z_]\w{0,60}\.){1,9}[A-Z]\w{1,60}|StopIteration)(?:: (.*)|$)", text)
     ):

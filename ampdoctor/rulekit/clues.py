@@ -71,6 +71,17 @@ def has_no_trainable_parameters(failure: Failure) -> bool:
     )
 
 
+def detaches_the_loss(failure: Failure) -> bool:
+    """The code shows a plain reason for a loss with no graph, and nothing points to frozen weights."""
+    if failure.setup.adapters or mentions(
+        failure, "checkpointing", "use_reentrant", "None of the inputs have", "frozen", "freeze"
+    ):
+        return False
+    return shows(
+        failure, r"loss\w{0,20} = (?:torch\.tensor\(|[^\n]{0,80}(?:\.detach\(\)|argmax))|no_grad|inference_mode\("
+    )
+
+
 def learns_from_rewards(failure: Failure) -> bool:
     """Policy-gradient and preference losses can sit at zero in a healthy run."""
     return shows(failure, r"grpo|rloo|\bppo|reward_std|completion_length|completions/|rewards/|['\"]reward['\"]")

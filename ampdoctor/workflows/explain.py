@@ -21,6 +21,7 @@ _OTHER_KINDS = (
         r"(?:type|found|got|and|for|!=) '?(?:long|int)\b(?!')|'(?:long|int)'|nll_loss",
     ),
     ("an index or a label is probably out of range", r"device-side assert|out of (?:range|bounds)|` failed"),
+    ("the loss is detached from the model, or computed under `no_grad`", r"does not require grad"),
     ("it is about the installation", r"importerror|modulenotfounderror"),
 )
 _ABOUT_PRECISION = r"float16|\bb?fp?16|\bhalf\b|autocast|gradscaler|\bnan\b"

@@ -54,7 +54,7 @@ def fixes(setup: Setup) -> tuple[Fix, ...]:
 def _(failure: Failure, hit: Hit) -> Lead | None:
     if find(failure, WARNINGS):
         fit = Fit.POSSIBLE if clues.has_no_trainable_parameters(failure) else Fit.CLEAR
-    elif hit.wording in messages.NO_INF_CHECKS:
+    elif hit.wording in messages.NO_INF_CHECKS or clues.detaches_the_loss(failure):
         return None
     elif clues.mentions(failure, "checkpointing=False") and not clues.mentions(failure, "checkpointing=True"):
         fit = Fit.REMOTE

@@ -65,6 +65,8 @@ def _(failure: Failure, hit: Hit) -> Lead | None:
         fit = Fit.PROBABLE
     elif hit.wording in messages.NO_INF_CHECKS:
         fit = Fit.POSSIBLE
+    elif clues.detaches_the_loss(failure):
+        return None
     else:
         fit = Fit.PROBABLE if loaded_frozen else Fit.POSSIBLE
         reconnect = Fix(

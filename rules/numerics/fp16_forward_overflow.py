@@ -80,12 +80,9 @@ def _(failure: Failure) -> Lead | None:
     if not symptom or failure.setup.precision == "bfloat16":
         return None
     prone = clues.shows(failure, PRETRAINED_IN_BF16)
-    if not clues.uses_fp16(failure):
-        fit = Fit.POSSIBLE if prone else Fit.REMOTE
-    elif prone or clues.shows(failure, FINE_OTHERWISE) or (failure.log.loss and not isfinite(failure.log.loss[0])):
-        fit = Fit.PROBABLE
-    else:
-        fit = Fit.POSSIBLE
+    from_the_start = bool(failure.log.loss) and not isfinite(failure.log.loss[0])
+    suspect = prone or from_the_start or clues.shows(failure, FINE_OTHERWISE)
+    fit = Fit.PROBABLE if suspect and clues.uses_fp16(failure) else Fit.POSSIBLE
     finding = Finding(
         f"{symptom}, probably because activations overflow fp16",
         evidence=("the paste names a model that is known to overflow in fp16",) if prone else (),

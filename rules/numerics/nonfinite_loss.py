@@ -21,20 +21,14 @@ from ampdoctor.model.failure import Failure
 from ampdoctor.model.finding import Finding, Fix, Severity
 from ampdoctor.model.setup import Setup
 from ampdoctor.rulekit import clues, losses, messages, remedies
-from ampdoctor.rulekit.rule import Harmful, Rule
+from ampdoctor.rulekit.rule import Rule
 from ampdoctor.rulekit.wordings import Hit
 
 rule = Rule(
     name="nonfinite-loss",
     severity=Severity.ERROR,
     page=__doc__,
-    avoid=(
-        "reading a loss of 0.0 as convergence.",
-        Harmful(
-            "setting `do_sample=False` to get past a sampling error. The logits are still NaN.",
-            sign=r"do_sample\s?=\s?false",
-        ),
-    ),
+    avoid=("reading a loss of 0.0 as convergence.",),
 )
 
 WHILE_SAMPLING = ("probability tensor contains either `inf`, `nan` or element < 0",)
@@ -48,7 +42,8 @@ STOPPED_BY_A_GUARD = (
     "gradients from `parameters` is non-finite, so it cannot be clipped",
     "gradients are Nan/Inf",
 )
-TELL = "it also happens in fp32, which points to the data or the learning rate"
+ABOUT_REWARDS_OR_PADDING = r"reward_std\W{1,4}nan|only (?:happens |fails )?(?:when|with|in) batch"
+TELL = "none of the others holds; when fp32 fails too, look at the data and the learning rate"
 
 
 def fixes(setup: Setup) -> tuple[Fix, ...]:
@@ -57,7 +52,9 @@ def fixes(setup: Setup) -> tuple[Fix, ...]:
 
 
 @rule.in_paste(error=WHILE_SAMPLING)
-def _(failure: Failure, hit: Hit) -> Lead:
+def _(failure: Failure, hit: Hit) -> Lead | None:
+    if clues.shows(failure, ABOUT_REWARDS_OR_PADDING) and not losses.loss_symptom(failure):
+        return None
     setup = failure.setup
     dtype = "float32" if setup.lacks_bf16 or setup.precision == "bfloat16" else "bfloat16"
     reload = Fix(
@@ -65,8 +62,8 @@ def _(failure: Failure, hit: Hit) -> Lead:
     )
     finding = Finding(
         "the logits are already NaN or inf when a token is sampled",
-        evidence=("if it fails only in batches, or only `reward_std` is NaN, look at padding or rewards instead",),
         fixes=(remedies.find_first_nonfinite(setup), reload),
+        avoid=("setting `do_sample=False`. The error goes away, and the logits are still NaN.",),
     )
     return Lead(finding, Fit.PROBABLE, TELL)
 

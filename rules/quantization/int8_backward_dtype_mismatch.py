@@ -50,6 +50,8 @@ def _(failure: Failure, hit: Hit) -> Lead | None:
         fit = Fit.CLEAR
     elif setup.quantization == "8bit" and (not frames or clues.raised_by_autograd(hit)):
         fit = Fit.CLEAR if old_gpu else Fit.POSSIBLE
+    elif not frames and hit.wording == messages.EXPECTED_SCALAR_TYPE and hit.dtypes == ("float16", "float32"):
+        fit = Fit.REMOTE
     else:
         return None
     finding = Finding(

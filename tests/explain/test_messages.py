@@ -161,7 +161,7 @@ LOOK_ALIKES = [
     MISMATCH + "- ds train_batch_size=8 vs hf train_batch_size (calculated)=4",
     RECOMPUTED.format(0, "bfloat16"),
 ]
-SHAPES = ["RuntimeError: {}", "{}", "Hallo, ich bekomme RuntimeError: {} und weiß nicht warum", "报错：{}"]
+SHAPES = ["RuntimeError: {}", "{}", "Hallo, ich bekomme RuntimeError: {} und weiß nicht warum", "报错\uff1a{}"]
 
 
 @pytest.mark.parametrize(("rule", "message"), [(rule, text) for rule, texts in MESSAGES.items() for text in texts])
