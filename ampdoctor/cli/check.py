@@ -1,20 +1,32 @@
 """`ampdoctor check`."""
 
-import json
 import sys
+from typing import Any
 
 import click
 
-from ampdoctor.cli.progress import ProgressLine
+from ampdoctor.cli.job_options import JOB_PARAMETERS, job_from
+from ampdoctor.cli.presenting import OUTPUT_PARAMETERS, Presenter
 from ampdoctor.model.errors import InputError
 from ampdoctor.model.finding import Severity
-from ampdoctor.model.gpus import GPUS
-from ampdoctor.model.job import DEFAULT_TIMEOUT, Job
-from ampdoctor.model.plan import Device, Plan
-from ampdoctor.report.check_json import report_json
-from ampdoctor.report.check_text import report_lines
-from ampdoctor.report.styled import show, width_of
+from ampdoctor.model.options import Options
 from ampdoctor.workflows.check import check
+
+_JUDGING_PARAMETERS: list[click.Parameter] = [
+    click.Option(
+        ["--fail-on"],
+        type=click.Choice([severity.value for severity in Severity]),
+        default="error",
+        show_default=True,
+        help="The least severity that fails the check.",
+    ),
+    click.Option(["--fix"], is_flag=True, help="Write the verified fixes to your files."),
+    click.Option(
+        ["--diff"], is_flag=True, help="Print the fixes as a patch for `git apply`, and the report to stderr."
+    ),
+    click.Option(["--unsafe-fixes"], is_flag=True, help="Let --fix and --diff change what is trained."),
+    click.Option(["--no-verify"], is_flag=True, help="Do not run the script again to try the fixes."),
+]
 
 
 class CheckCommand(click.Command):
@@ -26,73 +38,27 @@ class CheckCommand(click.Command):
             raise InputError(f"{error.format_message().rstrip('.')}. {hint}".replace("?.", "?")) from None
 
 
-@click.command("check", cls=CheckCommand)
-@click.argument("target", type=click.Path(readable=False))
-@click.argument("arguments", nargs=-1, metavar="[-- SCRIPT ARGUMENTS]")
-@click.option(
-    "--device",
-    type=click.Choice(["auto", "cuda", "cpu"]),
-    default="auto",
-    show_default=True,
-    help="Where to run. With no GPU, auto emulates an A100, and cpu runs the script as it is.",
-)
-@click.option(
-    "--emulate",
-    "gpus",
-    type=click.Choice(list(GPUS), case_sensitive=False),
-    multiple=True,
-    metavar="GPU",
-    help=f"Run on the CPU as if this GPU were there: {', '.join(GPUS)}. Repeat it to compare GPUs.",
-)
-@click.option("--shrink", is_flag=True, help="Use two layers, a batch of one and little accumulation.")
-@click.option("--random-weights", is_flag=True, help="Build transformers models without downloading their weights.")
-@click.option("--steps", type=click.IntRange(min=1), default=2, show_default=True, help="Updates to wait for.")
-@click.option(
-    "--timeout",
-    type=click.FloatRange(min=0, min_open=True),
-    default=DEFAULT_TIMEOUT,
-    show_default=True,
-    metavar="SECONDS",
-    help="The longest that one run of the script may take.",
-)
-@click.option("--python", default=sys.executable, metavar="PATH", help="Run the script with this interpreter.")
-@click.option("--no-reference", is_flag=True, help="Do not replay a batch in fp32.")
-@click.option(
-    "--fail-on",
-    type=click.Choice([severity.value for severity in Severity]),
-    default="error",
-    show_default=True,
-    help="The least severity that fails the check.",
-)
-@click.option("--format", "output_format", type=click.Choice(["text", "json"]), default="text", show_default=True)
-@click.option("-v", "--verbose", is_flag=True, help="Add the table of dtypes by tensor.")
-def command(
-    target: str,
-    arguments: tuple[str, ...],
-    device: Device,
-    gpus: tuple[str, ...],
-    shrink: bool,
-    random_weights: bool,
-    steps: int,
-    timeout: float,
-    python: str,
-    no_reference: bool,
-    fail_on: str,
-    output_format: str,
-    verbose: bool,
-) -> None:
+@click.command("check", cls=CheckCommand, params=[*JOB_PARAMETERS, *_JUDGING_PARAMETERS, *OUTPUT_PARAMETERS])
+def command(**given: Any) -> None:
     """Run a training script for a few real steps, and name what breaks its precision.
 
     Exits 0 if it trained, 1 on a finding, 2 on wrong usage, and 3 if the run was inconclusive.
     """
-    if gpus and device != "auto":
-        raise InputError(f"--emulate and --device {device} exclude each other")
-    plan = Plan(steps=steps, device=device, shrink=shrink, random_weights=random_weights, reference=not no_reference)
-    job = Job(target=target, arguments=arguments, python=python, timeout=timeout, plan=plan)
-    with ProgressLine() as progress:
-        report = check(job, gpus=gpus, fail_on=Severity(fail_on), on_progress=progress)
-    if output_format == "json":
-        click.echo(json.dumps(report_json(report, verbose=verbose), indent=2))
-    else:
-        show(report_lines(report, width_of(sys.stdout), verbose=verbose), sys.stdout)
+    job, options = job_from(given), _options_from(given)
+    with Presenter(given) as presenter:
+        report = check(job, options, presenter)
+        presenter.present(report)
     sys.exit(report.verdict.exit_code)
+
+
+def _options_from(given: dict[str, Any]) -> Options:
+    if given["fix"] and given["no_verify"]:
+        raise InputError("--fix writes only verified fixes, so it excludes --no-verify")
+    return Options(
+        gpus=given["emulate"],
+        fail_on=Severity(given["fail_on"]),
+        verify=not given["no_verify"],
+        wants_patch=given["fix"] or given["diff"],
+        write=given["fix"],
+        unsafe_fixes=given["unsafe_fixes"],
+    )

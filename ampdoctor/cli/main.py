@@ -34,9 +34,9 @@ class Commands(click.Group):
             raise OneLineError(str(error)) from None
         except click.UsageError as error:
             raise OneLineError(error.format_message()) from None
-        except KeyboardInterrupt:
+        except KeyboardInterrupt as interrupt:
             # click would exit 1, which means that something was found.
-            click.echo("Interrupted.", err=True)
+            click.echo(str(interrupt) or "interrupted", err=True)
             ctx.exit(130)
 
 

@@ -18,15 +18,8 @@ class ProgressLine:
         self._visible = sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
         self._spinner = itertools.cycle("|/-\\")
         self._started = time.monotonic()
-        self.activity = "checking"
 
-    def __enter__(self) -> "ProgressLine":
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self.clear()
-
-    def __call__(self, job: Job, progress: Progress) -> None:
+    def show(self, activity: str, job: Job, progress: Progress) -> None:
         if not self._visible:
             return
         steps = job.plan.steps
@@ -35,7 +28,7 @@ class ProgressLine:
         skipped = f", {progress.skipped} skipped" if progress.skipped else ""
         gpu = f" on an emulated {job.plan.emulate.upper()}" if job.plan.emulate else ""
         seconds = time.monotonic() - self._started
-        line = f"{next(self._spinner)} {self.activity} {job.target}{gpu}: {stage}{skipped} ({seconds:.0f} s)"
+        line = f"{next(self._spinner)} {activity} {job.target}{gpu}: {stage}{skipped} ({seconds:.0f} s)"
         print(_ERASE + inert(line)[: shutil.get_terminal_size().columns - 1], end="", file=sys.stderr, flush=True)
 
     def clear(self) -> None:

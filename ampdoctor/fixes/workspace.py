@@ -9,8 +9,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ampdoctor.fixes import documents, notebook
-from ampdoctor.fixes.apply import apply_intents
-from ampdoctor.fixes.draft import Draft
 from ampdoctor.fixes.errors import NoSafeEdit
 from ampdoctor.fixes.files import Change, Originals
 from ampdoctor.model.intents import Intent
@@ -40,6 +38,10 @@ class Workspace:
 
     def apply(self, intents: Iterable[Intent]) -> Workspace:
         """A new workspace with one fix made, whose sites refer to this one's text. Raises `NoSafeEdit`."""
+        # libcst takes half a second to import, and a script that passes needs no edit.
+        from ampdoctor.fixes.apply import apply_intents
+        from ampdoctor.fixes.draft import Draft
+
         draft = Draft(self._originals, self.edited, self.script, self.arguments)
         try:
             apply_intents(draft, intents)

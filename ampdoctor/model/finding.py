@@ -50,8 +50,12 @@ class Fix:
     """It changes what is trained."""
     status: FixStatus = FixStatus.UNTRIED
     diff: str | None = None
+    command: str | None = None
+    """The script's new command line, where the fix changes a flag."""
     outcome: str = ""
     """What trying it showed, or why it was not tried."""
+    cures: bool = False
+    """Its own finding went away, though it may have been rejected for a fault that it cannot reach."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,9 +1,12 @@
 """What to run, and what came of running it."""
 
+import shlex
 import sys
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from ampdoctor.model.plan import Plan
+from ampdoctor.model.recipe import RecipeOptions
 from ampdoctor.model.trace import Trace
 
 DEFAULT_TIMEOUT = 900.0
@@ -14,9 +17,20 @@ class Job:
     target: str
     """The script, as the user named it."""
     arguments: tuple[str, ...] = ()
+    launch: tuple[str, ...] = ()
+    """With a launcher, the words of the command that come before the script's own arguments."""
+    recipe: RecipeOptions = field(default_factory=RecipeOptions)
     python: str = sys.executable
     timeout: float = DEFAULT_TIMEOUT
     plan: Plan = field(default_factory=Plan)
+    save_trace: str | None = None
+    """A folder in which to keep the events of the first run."""
+    edited: Mapping[str, bytes] = field(default_factory=dict)
+    """Files that the run sees with this content, in place of what is on disk."""
+
+    def command_line(self) -> str:
+        """How the user would run it without ampdoctor."""
+        return shlex.join([*(self.launch or ("python", self.target)), *self.arguments])
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -37,6 +37,7 @@ class Report:
     verdict: Verdict
     ending: str
     """How the run ended, in a few words."""
+    trained: bool
     doubt: str = ""
     """Why the run cannot be called a pass, where no finding says so."""
     observed: Observed
@@ -44,5 +45,11 @@ class Report:
     not_evaluated: tuple[NotEvaluated, ...] = ()
     changes: tuple[str, ...] = ()
     """What was done differently from a plain run."""
+    patch: bytes = b""
+    """The verified fixes together, for `git apply`."""
+    fixed_command: str | None = None
+    """The command line that goes with the patch, where a fix changes a flag."""
+    written: tuple[str, ...] = ()
+    """The files that were changed. The verdict is then that of the fixed script."""
     by_gpu: tuple["Report", ...] = ()
     """When several GPUs were emulated, the report of each. This one is then the worst of them."""

@@ -40,6 +40,8 @@ class Parameter:
     """None if it never had a gradient."""
     grad_nonzero: bool = False
     state_dtypes: tuple[str, ...] = ()
+    weight_bytes: int = 0
+    state_bytes: int = 0
     moved: bool = False
     finite: bool = True
     state_finite: bool = True

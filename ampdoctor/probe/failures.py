@@ -68,7 +68,16 @@ class Failures:
     def describe(self, error: BaseException) -> FailedOp | None:
         with internals.unobserved():
             self.passing(error)
+            if not self._session.tally.forwards:
+                self._adopt_models(error)
         return self._latest[1] if self._latest and str(error).startswith(self._latest[0]) else None
+
+    def _adopt_models(self, error: BaseException) -> None:
+        """A model that has not run yet is only known from the script's variables."""
+        frame = caller_in(steps_of(error)).frame
+        for name, value in sites.variables(frame) if frame else ():
+            if issubclass(type(value), torch.nn.Module) and isinstance(value, torch.nn.Module):
+                self._session.models.adopt(value, name)
 
     def _surroundings(self, name: str, caller: sites.Caller) -> FailedOp:
         session = self._session

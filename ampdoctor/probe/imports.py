@@ -2,7 +2,7 @@
 
 import importlib.abc
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -10,11 +10,13 @@ from typing import Any
 Callback = Callable[[ModuleType], None]
 
 _waiting: dict[str, list[Callback]] = {}
+_executing: set[str] = set()
+_followed_packages: set[str] = set()
 
 
 def when_imported(name: str, callback: Callback) -> None:
     """Callbacks for one module run in the order in which they were given."""
-    if name in sys.modules:
+    if name in sys.modules and name not in _executing:
         callback(sys.modules[name])
         return
     _waiting.setdefault(name, []).append(callback)
@@ -22,8 +24,15 @@ def when_imported(name: str, callback: Callback) -> None:
         sys.meta_path.insert(0, _Finder())
 
 
+def follow_until_torch(packages: Iterable[str]) -> None:
+    """Most callbacks are given once torch is in, when the module that imported torch is itself only half run."""
+    _followed_packages.update(packages)
+    when_imported("torch", lambda torch: _followed_packages.clear())
+
+
 def forget_imports() -> None:
     _waiting.clear()
+    _followed_packages.clear()
     sys.meta_path[:] = [finder for finder in sys.meta_path if not isinstance(finder, _Finder)]
 
 
@@ -33,7 +42,7 @@ class _Finder:
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         # Other post-import finders, such as wrapt's, ask every finder again.
-        if name not in _waiting or name in self._finding:
+        if (name not in _waiting and name.partition(".")[0] not in _followed_packages) or name in self._finding:
             return None
         self._finding.add(name)
         try:
@@ -63,7 +72,11 @@ class _Loader(importlib.abc.Loader):
         module.__loader__ = self._loader
         if module.__spec__ is not None:
             module.__spec__.loader = self._loader
-        self._loader.exec_module(module)
+        _executing.add(name)
+        try:
+            self._loader.exec_module(module)
+        finally:
+            _executing.discard(name)
         for callback in _waiting.pop(name, []):
             # A lazy package replaces itself in sys.modules.
             callback(sys.modules.get(name, module))

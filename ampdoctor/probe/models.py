@@ -69,6 +69,13 @@ class Models:
                 if issubclass(type(value), nn.Module) and isinstance(value, nn.Module) and module in _modules_of(value)
             ]
             name, model = max(holders, key=lambda holder: len(_modules_of(holder[1])), default=(name, model))
+        self._add_root(model, name)
+
+    def adopt(self, model: nn.Module, name: str) -> None:
+        if not self._knows(model) and "_modules" in vars(model):
+            self._add_root(model, name)
+
+    def _add_root(self, model: nn.Module, name: str) -> None:
         inside = _modules_of(model)
         root = Root(weakref.ref(model), type(model).__name__ if name == "self" else name, any(_own_parameters(model)))
         self._roots = [old for old in self._roots if old.module() is not None and old.module() not in inside] + [root]

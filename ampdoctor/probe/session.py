@@ -67,6 +67,7 @@ class Session:
     def write_facts(self) -> None:
         self.ranges.read()
         self.meanings.read_labels()
+        self.backward.blame_unused_loss()
         self.optimizers.describe_all()
         self.weights.describe()
         if self.ops.rows:

@@ -15,7 +15,7 @@ PROBE = "ampdoctor"
 PYTHON = "python"
 
 # These count as libraries even when they are installed from a checkout.
-_LIBRARIES = frozenset({
+LIBRARIES = frozenset({
     "accelerate", "bitsandbytes", "datasets", "deepspeed", "diffusers", "lightning", "lightning_fabric", "peft",
     "pytorch_lightning", "torch", "transformers", "transformers_modules", "trl",
 })  # fmt: skip
@@ -66,7 +66,7 @@ def _classify(path: str, package: str) -> str:
         return PYTHON
     if package in ("typing_extensions", "wrapt", "tqdm"):
         return PYTHON
-    if package in _LIBRARIES or "site-packages" in path or "dist-packages" in path:
+    if package in LIBRARIES or "site-packages" in path or "dist-packages" in path:
         return package or PYTHON
     return PYTHON if path.startswith(_STANDARD_LIBRARY) else USER
 

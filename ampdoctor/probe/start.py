@@ -10,7 +10,7 @@ from ampdoctor.model.gpus import GPUS
 from ampdoctor.model.plan import PLAN_VARIABLE, Plan
 from ampdoctor.probe import emulate, guard, sites
 from ampdoctor.probe.endings import Endings
-from ampdoctor.probe.imports import when_imported
+from ampdoctor.probe.imports import follow_until_torch, when_imported
 from ampdoctor.probe.journal import EventFile, Journal, exit_now
 from ampdoctor.probe.messages import record_warnings
 
@@ -26,6 +26,7 @@ def start() -> None:
 
 def _install(plan: Plan, journal: Journal) -> None:
     sites.claim_for_user(plan.script)
+    follow_until_torch(sites.LIBRARIES - {"torch"})
     guard.install(plan.scratch, listener=journal)
     for path, source in plan.overlays.items():
         guard.overlay(path, source)

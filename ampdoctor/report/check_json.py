@@ -20,6 +20,9 @@ def report_json(report: Report, *, verbose: bool = False) -> dict[str, Any]:
         "run": _run_json(report),
         "findings": [finding_json(finding) for finding in report.findings],
         "not_evaluated": [asdict(each) for each in report.not_evaluated],
+        "patch": report.patch.decode(errors="replace") or None,
+        "fixed_command": report.fixed_command,
+        "written": list(report.written),
     }
     if verbose:
         document["parameters"] = [_parameter_json(parameter) for parameter in report.run.trace.parameters]

@@ -2,9 +2,10 @@
 
 from collections import Counter
 
+from ampdoctor.model.finding import FixStatus
 from ampdoctor.model.gpus import GPUS
 from ampdoctor.model.report import Report, Verdict
-from ampdoctor.report.findings import finding_lines, severity_of
+from ampdoctor.report.findings import cause_lines, finding_lines, severity_of
 from ampdoctor.report.styled import Line, paragraph
 from ampdoctor.report.tables import VERDICT_STYLES, dtype_table, gpu_table
 from ampdoctor.rulekit.measures import FP16_MAX
@@ -13,8 +14,13 @@ from ampdoctor.rulekit.phrases import counted, figure
 _OUTPUT_LINES = 12
 
 
+def opening_lines(report: Report, width: int) -> list[Line]:
+    """The start of the report, up to the first fix. Trying the fixes does not change it."""
+    return [*_headline_lines(report, width), [], *(cause_lines(report.findings[0], width) if report.findings else [])]
+
+
 def report_lines(report: Report, width: int, *, verbose: bool = False) -> list[Line]:
-    sections = [paragraph(headline(report), width, indent=2, lead=[("", "")], style="bold")]
+    sections = [_headline_lines(report, width)]
     sections += [finding_lines(finding, width) for finding in report.findings]
     if report.doubt:
         sections += [paragraph(report.doubt, width), _output_lines(report, width)]
@@ -25,6 +31,10 @@ def report_lines(report: Report, width: int, *, verbose: bool = False) -> list[L
         sections += [*_findings_on_other_gpus(report, width), gpu_table(report.by_gpu)]
     sections.append([_verdict_line(report)])
     return [line for section in filter(None, sections) for line in (*section, [])][:-1]
+
+
+def _headline_lines(report: Report, width: int) -> list[Line]:
+    return paragraph(headline(report), width, indent=2, lead=[("", "")], style="bold")
 
 
 def headline(report: Report) -> str:
@@ -106,7 +116,16 @@ def _findings_on_other_gpus(report: Report, width: int) -> list[list[Line]]:
 
 
 def _verdict_line(report: Report) -> Line:
+    if report.written:
+        then = "the script passes" if report.verdict is Verdict.PASS else "the script does not pass yet"
+        command = f" when run as: {report.fixed_command}" if report.fixed_command else ""
+        return [
+            ("fixed", VERDICT_STYLES[report.verdict]),
+            (f": wrote {', '.join(report.written)}; {then}{command}", ""),
+        ]
     counts = Counter(severity_of(finding).value for finding in report.findings)
     tally = ", ".join(counted(count, severity) for severity, count in counts.items())
     nothing = "no precision problem found" if report.verdict is Verdict.PASS else "this is not a pass"
-    return [(report.verdict.value, VERDICT_STYLES[report.verdict]), (f": {tally or nothing}", "")]
+    unsafe = any(fix.unsafe and fix.status is FixStatus.VERIFIED for each in report.findings for fix in each.fixes)
+    hint = f". --fix{' --unsafe-fixes' if unsafe else ''} writes the verified fix" if report.patch else ""
+    return [(report.verdict.value, VERDICT_STYLES[report.verdict]), (f": {tally or nothing}{hint}", "")]

@@ -27,6 +27,7 @@ def finding_json(finding: Finding) -> dict[str, Any]:
                 "title": fix.title,
                 "detail": fix.detail,
                 "diff": fix.diff,
+                "command": fix.command,
                 "status": fix.status.value,
                 "outcome": fix.outcome,
                 "unsafe": fix.unsafe,
@@ -38,6 +39,10 @@ def finding_json(finding: Finding) -> dict[str, Any]:
 
 
 def finding_lines(finding: Finding, width: int) -> list[Line]:
+    return cause_lines(finding, width) + advice_lines(finding, width)
+
+
+def cause_lines(finding: Finding, width: int) -> list[Line]:
     severity = severity_of(finding)
     lead = [(f"{severity.value}[{finding.rule}]", SEVERITY_STYLES[severity]), (": ", "bold")]
     lines = paragraph(finding.message, width, lead=lead, indent=2, style="bold")
@@ -46,14 +51,18 @@ def finding_lines(finding: Finding, width: int) -> list[Line]:
         lines.append([])
     for fact in finding.evidence:
         lines += paragraph(fact, width, lead=[("   ", "")], indent=5)
-    if finding.fixes:
-        lines.append([])
+    return lines
+
+
+def advice_lines(finding: Finding, width: int) -> list[Line]:
+    lines: list[Line] = [[]] if finding.fixes else []
+    proven = any(fix.status is FixStatus.VERIFIED for fix in finding.fixes)
     for number, fix in enumerate(finding.fixes):
-        lines += _fix_lines(fix, "or" if number else "fix", width)
-    if finding.avoid:
+        lines += _fix_lines(fix, width, is_first=number == 0, in_brief=proven and number > 0)
+    if finding.avoid and severity_of(finding) is not Severity.NOTE:
         lines.append([])
-    for advice in finding.avoid:
-        lines += paragraph(advice, width, lead=[("avoid: ", "bold yellow")], indent=2)
+        for advice in finding.avoid:
+            lines += paragraph(advice, width, lead=[("avoid: ", "bold yellow")], indent=2)
     return lines
 
 
@@ -85,16 +94,17 @@ def _label_lines(labels: tuple[Label, ...], width: int) -> list[Line]:
     return lines
 
 
-def _fix_lines(fix: Fix, word: str, width: int) -> list[Line]:
-    rejected = fix.status is FixStatus.REJECTED
-    lead = [("not: ", "bold red")] if rejected else [(f"{word}: ", "bold green")]
-    lines = paragraph(fix.title, width, lead=lead, indent=2, style="bold")
-    if fix.outcome:
+def _fix_lines(fix: Fix, width: int, *, is_first: bool, in_brief: bool) -> list[Line]:
+    useless = fix.status is FixStatus.REJECTED and not fix.cures
+    lead = [("not: ", "bold red")] if useless else [("fix: " if is_first else "or: ", "bold green")]
+    lines = paragraph(fix.title, width, lead=lead, indent=2, style="" if in_brief else "bold")
+    if fix.outcome and (is_first or fix.status is not FixStatus.UNTRIED):
         lines += paragraph(f"{fix.status.value}: {fix.outcome}", width, indent=2, style=_STATUS_STYLES[fix.status])
-    if rejected:
+    if useless or in_brief:
         return lines
-    if fix.diff:
-        return lines + diff_lines(fix.diff)
+    if is_first and (fix.diff or fix.command):
+        command = [[("  run it as: ", ""), (fix.command, "green")]] if fix.command else []
+        return lines + diff_lines(fix.diff or "") + command
     return lines + (paragraph(fix.detail, width, indent=2) if fix.detail else [])
 
 

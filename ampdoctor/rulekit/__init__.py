@@ -1,1 +1,24 @@
 """What a rule's author works with, and the evaluation of rules."""
+
+import importlib.util
+import sys
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+__all__ = ["drift", "edits", "labels", "measures", "mismatches", "phrases", "repairs", "seen", "source_lines"]
+
+
+def _on_first_use(name: str) -> ModuleType:
+    spec = importlib.util.find_spec(f"{__name__}.{name}")
+    assert spec is not None and spec.loader is not None
+    spec.loader = importlib.util.LazyLoader(spec.loader)
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+# Every rule's file imports these for `check`. Loading them would cost `explain` a third of its start-up time.
+if TYPE_CHECKING:
+    from ampdoctor.rulekit import drift, edits, labels, measures, mismatches, phrases, repairs, seen, source_lines
+else:
+    globals().update({name: _on_first_use(name) for name in __all__})

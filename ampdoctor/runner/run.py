@@ -17,6 +17,7 @@ from ampdoctor.model.job import Job, Run
 from ampdoctor.model.plan import PLAN_VARIABLE, Plan
 from ampdoctor.model.process import Progress
 from ampdoctor.runner import reaper
+from ampdoctor.runner.commands import command_for
 from ampdoctor.runner.events import EventReader, telling_trace
 from ampdoctor.runner.output import OutputTail
 
@@ -30,12 +31,14 @@ def run_job(job: Job, on_progress: OnProgress = lambda progress: None) -> Run:
     with _scratch_folder() as (scratch, reaper_input):
         (scratch / "events").mkdir()
         events = EventReader(scratch / "events")
-        plan = replace(job.plan, scratch=str(scratch), script=os.path.abspath(job.target))
+        plan = replace(
+            job.plan, scratch=str(scratch), script=os.path.abspath(job.target), overlays=_overlays(job, scratch)
+        )
         tail = OutputTail()
         started = time.monotonic()
         try:
             child = subprocess.Popen(
-                [job.python, "--", job.target, *job.arguments],
+                [*(job.launch or command_for(job, scratch)), *job.arguments],
                 env=_environment(plan),
                 stdin=subprocess.DEVNULL,
                 stdout=tail.writing_end,
@@ -61,6 +64,15 @@ def _scratch_folder() -> Iterator[tuple[Path, IO[str]]]:
     with subprocess.Popen(command, stdin=subprocess.PIPE, text=True, start_new_session=True) as process:
         assert process.stdin is not None
         yield Path(scratch), process.stdin
+
+
+def _overlays(job: Job, scratch: Path) -> dict[str, str]:
+    overlays = {}
+    for number, (path, content) in enumerate(job.edited.items()):
+        copy = scratch / f"edited-{number}"
+        copy.write_bytes(content)
+        overlays[path] = str(copy)
+    return overlays
 
 
 def _environment(plan: Plan) -> dict[str, str]:

@@ -1,103 +1,76 @@
-"""Runs a script and judges it."""
+"""Runs a script, judges it, and tries the fixes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 
 from ampdoctor.model.errors import InputError
-from ampdoctor.model.finding import Finding, NotEvaluated, Severity
-from ampdoctor.model.job import Job, Run
+from ampdoctor.model.gpus import GPUS
+from ampdoctor.model.job import Job
+from ampdoctor.model.options import Options
 from ampdoctor.model.process import Progress
 from ampdoctor.model.report import Report, Verdict
-from ampdoctor.rulekit.registry import all_rules
-from ampdoctor.rulekit.rule import Rule
-from ampdoctor.rulekit.trace_evaluation import evaluate_trace
+from ampdoctor.runner.launchers import with_launcher
 from ampdoctor.runner.preflight import has_gpu, vetted
 from ampdoctor.runner.run import run_job
-from ampdoctor.workflows.endings import ending_of
-from ampdoctor.workflows.observed import observe
-
-OnProgress = Callable[[Job, Progress], None]
+from ampdoctor.workflows.fixing import Fixer
+from ampdoctor.workflows.judging import judge
 
 FALLBACK_GPU = "a100"
 _WORST_FIRST = (Verdict.FAIL, Verdict.INCONCLUSIVE, Verdict.PASS)
 
 
-def check(
-    job: Job,
-    *,
-    gpus: Sequence[str] = (),
-    fail_on: Severity = Severity.ERROR,
-    on_progress: OnProgress = lambda job, progress: None,
-) -> Report:
-    job = vetted(job)
-    changes: tuple[str, ...] = ()
-    if not gpus and job.plan.device != "cpu" and not has_gpu(job.python):
-        if job.plan.device == "cuda":
-            raise InputError("--device cuda: torch sees no GPU here. Use --emulate NAME to stand in for one")
-        gpus = [FALLBACK_GPU]
-        changes = (f"no GPU was found, so an {FALLBACK_GPU.upper()} was emulated; see --emulate and --device",)
+class Observer:
+    """Hears of a check while it goes on."""
 
-    jobs = [replace(job, plan=replace(job.plan, emulate=gpu)) for gpu in dict.fromkeys(gpus)] or [job]
-    reports = [check_once(each, fail_on, on_progress) for each in jobs]
-    worst = min(reports, key=lambda report: _WORST_FIRST.index(report.verdict))
-    return replace(worst, changes=changes + worst.changes, by_gpu=tuple(reports) if len(reports) > 1 else ())
+    def progress(self, activity: str, job: Job, progress: Progress) -> None:
+        """Called several times a second during each run."""
+
+    def diagnosed(self, report: Report) -> None:
+        """Called before any fix is tried."""
 
 
-def check_once(job: Job, fail_on: Severity, on_progress: OnProgress) -> Report:
-    return judge(job, run_job(job, lambda progress: on_progress(job, progress)), fail_on)
+def check(job: Job, options: Options, observer: Observer | None = None) -> Report:
+    hears = observer or Observer()
+    job = vetted(with_launcher(job))
+    fixer = Fixer(job, options)
+    gpus, changes = _gpus_to_emulate(job, options)
+
+    def run(activity: str, each: Job) -> Report:
+        return judge(each, run_job(each, lambda progress: hears.progress(activity, each, progress)), options)
+
+    jobs = [replace(job, plan=replace(job.plan, emulate=gpu)) for gpu in gpus] or [job]
+    reports = [run("checking", each) for each in jobs]
+    report = _worst(reports)
+    report = replace(report, changes=changes + report.changes, by_gpu=tuple(reports) if len(reports) > 1 else ())
+    hears.diagnosed(report)
+
+    report = fixer.with_fixes(report, lambda each: run("trying a fix on", each))
+    return _after_writing(report, fixer, jobs, run) if options.write else report
 
 
-def judge(job: Job, run: Run, fail_on: Severity = Severity.ERROR) -> Report:
-    trace = run.trace
-    ending = ending_of(job, run)
-    rules, set_aside = _applicable_rules(job, run)
-    evaluation = evaluate_trace(trace, rules)
-    findings = evaluation.findings
-
-    doubt = ending.doubt or _doubt_despite_training(job, findings, evaluation.faulty_rules)
-    if any(finding.severity and finding.severity.reaches(fail_on) for finding in findings):
-        verdict = Verdict.FAIL
-    else:
-        verdict = Verdict.INCONCLUSIVE if doubt else Verdict.PASS
-    errors = [finding for finding in findings if finding.severity is Severity.ERROR]
-    explained = any(finding.explains_crash for finding in findings) if trace.crash else errors and run.exit_code == 0
-    return Report(
-        job=job,
-        run=run,
-        verdict=verdict,
-        ending=ending.summary,
-        doubt="" if explained else doubt,
-        observed=observe(trace),
-        findings=findings,
-        not_evaluated=(*set_aside, *evaluation.not_evaluated),
-        changes=trace.changes,
-    )
+def _gpus_to_emulate(job: Job, options: Options) -> tuple[list[str], tuple[str, ...]]:
+    if options.gpus or job.plan.device == "cpu" or has_gpu(job.python):
+        return list(dict.fromkeys(options.gpus)), ()
+    if job.plan.device == "cuda":
+        raise InputError("--device cuda: torch sees no GPU here. Use --emulate NAME to stand in for one")
+    return [FALLBACK_GPU], (f"no GPU was found, so an {FALLBACK_GPU.upper()} was emulated; see --emulate and --device",)
 
 
-def _applicable_rules(job: Job, run: Run) -> tuple[list[Rule], list[NotEvaluated]]:
-    stopped = run.trace.stopped
-    applicable, set_aside = [], []
-    for rule in (rule for rule in all_rules() if rule.trace_checks):
-        if stopped and stopped.why == "probe-fault":
-            reason = "the probe failed"
-        elif job.plan.random_weights and "values" in rule.needs:
-            reason = "the weights were random"
-        elif not job.plan.record_ops and "ops" in rule.needs:
-            reason = "ops were not recorded"
-        elif not job.plan.reference and "replay" in rule.needs:
-            reason = "--no-reference turned the fp32 replay off"
-        elif "backward" in rule.needs and not run.trace.progress.backwards:
-            reason = "the script reached no backward pass"
-        else:
-            applicable.append(rule)
-            continue
-        set_aside.append(NotEvaluated(rule=rule.name, reason=reason))
-    return applicable, set_aside
+def _worst(reports: list[Report]) -> Report:
+    """Among equals the oldest GPU, since a fix that suits it suits the others."""
+
+    def rank(report: Report) -> tuple[int, tuple[int, int]]:
+        gpu = report.job.plan.emulate
+        return _WORST_FIRST.index(report.verdict), GPUS[gpu].capability if gpu else (0, 0)
+
+    return min(reports, key=rank)
 
 
-def _doubt_despite_training(job: Job, findings: Sequence[Finding], faulty_rules: Sequence[str]) -> str:
-    if faulty_rules:
-        return f"The rule {faulty_rules[0]} failed, which is no fault of the script's."
-    if job.plan.emulate and any(finding.rule == "precision-not-applied" for finding in findings):
-        return "The precision that ran under emulation is not the one that was asked for, so the run proves nothing."
-    return ""
+def _after_writing(report: Report, fixer: Fixer, jobs: list[Job], run: Callable[[str, Job], Report]) -> Report:
+    written, fixed = fixer.write()
+    if fixed is None or not written:
+        return report
+    others = [replace(job, arguments=fixed.job.arguments) for job in jobs if job.plan != report.job.plan]
+    verdict = _worst([fixed, *(run("checking the fixed", job) for job in others)]).verdict
+    # The command that the user has is still the one that fails.
+    return replace(report, written=written, verdict=report.verdict if report.fixed_command else verdict)

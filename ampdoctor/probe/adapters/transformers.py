@@ -106,6 +106,8 @@ def _follow_quantization(session: Session, module: ModuleType) -> None:
 
 
 def _follow_arguments(session: Session, module: ModuleType) -> None:
+    requests: list[Request] = []
+
     @wrap(module.TrainingArguments, "__post_init__")
     def _(finish: Callable[..., None], arguments: Any) -> None:
         with session.shielded():
@@ -119,7 +121,10 @@ def _follow_arguments(session: Session, module: ModuleType) -> None:
                 argument="fp16" if arguments.fp16 else "bf16",
                 settings={name: value for name, value in settings.items() if isinstance(value, str | int | float)},
             )
-            session.journal.write(request)
+            # A trainer that copies its arguments into a class of its own is not where they were chosen.
+            if not requests or caller.call not in ("__init__", "train"):
+                requests.append(request)
+                session.journal.write(request)
         finish(arguments)
 
 

@@ -12,6 +12,7 @@ from ampdoctor.model.tensors import FirstNonFinite
 from ampdoctor.model.training import Call
 from ampdoctor.probe import internals, sites, values
 from ampdoctor.probe.ops.kinds import tensors_in
+from ampdoctor.probe.ops.ranges import Reading
 from ampdoctor.probe.ops.tags import tag_of
 from ampdoctor.probe.patching import wrap
 
@@ -89,13 +90,17 @@ class BackwardWatch:
         reached = session.weights.backward_ended(loss.scale)
         session.autocast.backward_ended(reached)
         if loss.tensor is not None and not loss.finite:
-            self._blame([loss.tensor], None)
+            self._blame([tag_of(loss.tensor).reading], None)
         else:
-            self._blame(session.weights.nonfinite_gradients(), loss.scale)
+            self._blame([tag_of(gradient).reading for gradient in session.weights.nonfinite_gradients()], loss.scale)
         session.tally.backward_ended(loss.value)
 
-    def _blame(self, tensors: list[torch.Tensor], scale: float | None) -> None:
-        readings = [tag_of(tensor).reading for tensor in tensors]
+    def blame_unused_loss(self) -> None:
+        """A script may test its loss for NaN and give up, without any backward pass."""
+        if not self._session.tally.backwards:
+            self._blame([self._session.ranges.last_scalar], None)
+
+    def _blame(self, readings: list[Reading | None], scale: float | None) -> None:
         culprits = [reading.culprit for reading in readings if reading and reading.culprit and reading.culprit.row]
         # Gradients reach the last parameters first.
         if not culprits or self._nonfinite_written >= _MOST_NONFINITE or (row := culprits[-1].row) is None:

@@ -51,6 +51,7 @@ class OptimizerWatch:
         self.tracked: list[Tracked] = []
         self.stepping: list[torch.optim.Optimizer] = []
         self.step_site: Site | None = None
+        self._had_gradients = False
         self._described: dict[int, Optimizer] = {}
 
     def attach(self) -> None:
@@ -140,7 +141,10 @@ class OptimizerWatch:
             caller = sites.caller()
             self.step_site = caller.site
             tracked = self._named(optimizer)
-            session.weights.note_starting_values([tensor for tensor in tracked.tensors if tensor.grad is not None])
+            with_gradients = [tensor for tensor in tracked.tensors if tensor.grad is not None]
+            self._had_gradients = bool(with_gradients)
+            session.weights.note_starting_values(with_gradients)
+            session.weights.see_late_gradients(with_gradients)
             if session.scaler.stepping_at is None:
                 scale = session.weights.scale_still_applied(tracked.tensors)
                 call = Call(
@@ -166,7 +170,8 @@ class OptimizerWatch:
             # A fused optimizer is stepped even when the scaler found an inf, and then does nothing.
             if bool(getattr(optimizer, "found_inf", False)):
                 session.tally.attempted(tracked, "skipped", scale)
-            elif not session.weights.have_gradients(tracked.tensors):
+            # With a closure, backward runs inside the step.
+            elif not self._had_gradients and all(tensor.grad is None for tensor in tracked.tensors):
                 if session.tally.backwards or session.tally.forwards:
                     session.tally.attempted(tracked, "no-gradients", scale)
             elif all(_number(group.get("lr")) == 0 for group in tracked.groups if group["params"]):

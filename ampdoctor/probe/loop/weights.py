@@ -89,19 +89,21 @@ class Weights:
     def scale_still_applied(self, tensors: list[torch.Tensor]) -> float | None:
         """The loss scale, if it is still in these gradients. A script may have divided it out by hand."""
         scaled = [tensor for tensor in tensors if (self.history(tensor).scale or 1) != 1]
-        for tensor, bounds in self._gradient_ranges(scaled[:8]):
+        overflowed = None
+        for tensor, bounds in self._gradient_ranges(scaled[:4] + scaled[-4:]):
             history = self.history(tensor)
             before, now = _magnitude(history.gradient or bounds), _magnitude(bounds)
             if 0 < before < math.inf:
                 return history.scale if math.isclose(now, before, rel_tol=0.01) else None
-        return None
+            if not math.isfinite(now):
+                overflowed = history.scale
+        return overflowed
 
-    def have_gradients(self, tensors: list[torch.Tensor]) -> bool:
-        # Master copies get their gradients from the script, after backward.
+    def see_late_gradients(self, tensors: list[torch.Tensor]) -> None:
+        """Master copies get their gradients from the script, after backward."""
         unseen = [tensor for tensor in tensors if self.history(tensor).gradient is None]
         for tensor, bounds in self._gradient_ranges(unseen):
             self._see_gradient(tensor, bounds)
-        return any(tensor.grad is not None or self.history(tensor).gradient for tensor in tensors)
 
     def any_gradient(self, tensors: list[torch.Tensor]) -> bool:
         return any(self.history(tensor).gradient not in (None, (0, 0)) for tensor in tensors)

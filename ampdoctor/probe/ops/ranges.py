@@ -44,6 +44,7 @@ class Ranges:
     def __init__(self) -> None:
         self._unread: list[Reading] = []
         self._lock = threading.RLock()
+        self.last_scalar: Reading | None = None
 
     def of_input(self, tensor: torch.Tensor, tag: Tag) -> Reading:
         """Measures a tensor that no op was seen to make."""
@@ -59,6 +60,8 @@ class Ranges:
             tensor = tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
         reading = Reading(row, torch.aminmax(tensor), inputs)
         self._unread.append(reading)
+        if row is not None and row.phase == "forward" and not tensor.dim():
+            self.last_scalar = reading
         if len(self._unread) > _MOST_UNREAD:
             self.read()
         return reading

@@ -1,0 +1,63 @@
+"""The options of `check` that say what to run, and where."""
+
+import sys
+from typing import Any
+
+import click
+
+from ampdoctor.model.errors import InputError
+from ampdoctor.model.gpus import GPUS
+from ampdoctor.model.job import DEFAULT_TIMEOUT, Job
+from ampdoctor.model.plan import Plan
+
+JOB_PARAMETERS: list[click.Parameter] = [
+    click.Argument(["target"], type=click.Path(readable=False)),
+    click.Argument(["arguments"], nargs=-1, metavar="[-- SCRIPT ARGUMENTS]"),
+    click.Option(
+        ["--device"],
+        type=click.Choice(["auto", "cuda", "cpu"]),
+        default="auto",
+        show_default=True,
+        help="Where to run. With no GPU, auto emulates an A100, and cpu runs the script as it is.",
+    ),
+    click.Option(
+        ["--emulate"],
+        type=click.Choice(list(GPUS), case_sensitive=False),
+        multiple=True,
+        metavar="GPU",
+        help=f"Run on the CPU as if this GPU were there: {', '.join(GPUS)}. Repeat it to compare GPUs.",
+    ),
+    click.Option(["--shrink"], is_flag=True, help="Use two layers, a batch of one and little accumulation."),
+    click.Option(["--random-weights"], is_flag=True, help="Build transformers models without downloading weights."),
+    click.Option(["--steps"], type=click.IntRange(min=1), default=2, show_default=True, help="Updates to wait for."),
+    click.Option(
+        ["--timeout"],
+        type=click.FloatRange(min=0, min_open=True),
+        default=DEFAULT_TIMEOUT,
+        show_default=True,
+        metavar="SECONDS",
+        help="The longest that one run of the script may take.",
+    ),
+    click.Option(["--python"], metavar="PATH", help="Run the script with this interpreter, or in this environment."),
+    click.Option(["--no-reference"], is_flag=True, help="Do not replay a batch in fp32."),
+    click.Option(["--save-trace"], type=click.Path(), metavar="DIR", help="Keep the trace, for `ampdoctor report`."),
+]
+
+
+def job_from(given: dict[str, Any]) -> Job:
+    if given["emulate"] and given["device"] != "auto":
+        raise InputError(f"--emulate and --device {given['device']} exclude each other")
+    return Job(
+        target=given["target"],
+        arguments=given["arguments"],
+        python=given["python"] or sys.executable,
+        timeout=given["timeout"],
+        save_trace=given["save_trace"],
+        plan=Plan(
+            steps=given["steps"],
+            device=given["device"],
+            shrink=given["shrink"],
+            random_weights=given["random_weights"],
+            reference=not given["no_reference"],
+        ),
+    )

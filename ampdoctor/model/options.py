@@ -1,0 +1,18 @@
+"""How a job is to be checked."""
+
+from dataclasses import dataclass
+
+from ampdoctor.model.finding import Severity
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Options:
+    gpus: tuple[str, ...] = ()
+    """The GPUs to emulate, one run for each."""
+    fail_on: Severity = Severity.ERROR
+    verify: bool = True
+    """Try each fix in another run."""
+    wants_patch: bool = False
+    """The fixes are to be printed as a patch or written, so warnings are fixed too, and unsafe fixes need leave."""
+    write: bool = False
+    unsafe_fixes: bool = False

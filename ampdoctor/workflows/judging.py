@@ -1,0 +1,70 @@
+"""Turns a run into a report."""
+
+from collections.abc import Sequence
+
+from ampdoctor.model.finding import Finding, NotEvaluated, Severity
+from ampdoctor.model.job import Job, Run
+from ampdoctor.model.options import Options
+from ampdoctor.model.report import Report, Verdict
+from ampdoctor.rulekit.registry import all_rules
+from ampdoctor.rulekit.rule import Rule
+from ampdoctor.rulekit.trace_evaluation import evaluate_trace
+from ampdoctor.workflows.endings import ending_of
+from ampdoctor.workflows.observed import observe
+
+
+def judge(job: Job, run: Run, options: Options) -> Report:
+    trace = run.trace
+    ending = ending_of(job, run)
+    rules, set_aside = _applicable_rules(job, run)
+    evaluation = evaluate_trace(trace, rules)
+    findings = evaluation.findings
+
+    doubt = ending.doubt or _doubt_despite_training(job, findings, evaluation.faulty_rules)
+    if any(finding.severity and finding.severity.reaches(options.fail_on) for finding in findings):
+        verdict = Verdict.FAIL
+    else:
+        verdict = Verdict.INCONCLUSIVE if doubt else Verdict.PASS
+    errors = [finding for finding in findings if finding.severity is Severity.ERROR]
+    explained = any(finding.explains_crash for finding in findings) if trace.crash else errors and run.exit_code == 0
+    return Report(
+        job=job,
+        run=run,
+        verdict=verdict,
+        ending=ending.summary,
+        trained=not doubt,
+        doubt="" if explained else doubt,
+        observed=observe(trace),
+        findings=findings,
+        not_evaluated=(*set_aside, *evaluation.not_evaluated),
+        changes=trace.changes,
+    )
+
+
+def _applicable_rules(job: Job, run: Run) -> tuple[list[Rule], list[NotEvaluated]]:
+    stopped = run.trace.stopped
+    applicable, set_aside = [], []
+    for rule in (rule for rule in all_rules() if rule.trace_checks):
+        if stopped and stopped.why == "probe-fault":
+            reason = "the probe failed"
+        elif job.plan.random_weights and "values" in rule.needs:
+            reason = "the weights were random"
+        elif not job.plan.record_ops and "ops" in rule.needs:
+            reason = "ops were not recorded"
+        elif not job.plan.reference and "replay" in rule.needs:
+            reason = "--no-reference turned the fp32 replay off"
+        elif "backward" in rule.needs and not run.trace.progress.backwards:
+            reason = "the script reached no backward pass"
+        else:
+            applicable.append(rule)
+            continue
+        set_aside.append(NotEvaluated(rule=rule.name, reason=reason))
+    return applicable, set_aside
+
+
+def _doubt_despite_training(job: Job, findings: Sequence[Finding], faulty_rules: Sequence[str]) -> str:
+    if faulty_rules:
+        return f"The rule {faulty_rules[0]} failed, which is no fault of the script's."
+    if job.plan.emulate and any(finding.rule == "precision-not-applied" for finding in findings):
+        return "The precision that ran under emulation is not the one that was asked for, so the run proves nothing."
+    return ""
