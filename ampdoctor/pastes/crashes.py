@@ -6,7 +6,14 @@ from dataclasses import replace
 from ampdoctor.model.errors import Frame, RaisedError
 from ampdoctor.pastes.tracebacks import Tracebacks
 
-_LAUNCHER_TYPES = ("ChildFailedError", "CalledProcessError", "ProcessRaisedException", "ProcessExitedException")
+_LAUNCHER_TYPES = (
+    "ChildFailedError",
+    "CalledProcessError",
+    "ProcessRaisedException",
+    "ProcessExitedException",
+    "UnexpectedStatusException",
+)
+_SAYS_NOTHING = r"(?:training|job|(?:sub)?process|command) failed\W{0,3}(?:see|with (?:exit|return)|$).{0,60}"
 _ASKED_TO_STOP = ("KeyboardInterrupt", "SystemExit", "SignalException")
 # Crashes below Python, which leave no exception.
 _NATIVE_CRASHES = (
@@ -28,15 +35,21 @@ _MOST_ERRORS = 64
 def sort_errors(found: Tracebacks, text: str) -> tuple[tuple[RaisedError, ...], RaisedError | None]:
     """The errors, each once, and a launcher's report of them."""
     raised = [error for error in found.errors if not error.type.endswith(_ASKED_TO_STOP)]
-    launcher = next((error for error in raised + found.mentions if error.type.endswith(_LAUNCHER_TYPES)), None)
-    errors = [error for error in raised if not error.type.endswith(_LAUNCHER_TYPES)]
+    launcher = next((error for error in raised + found.mentions if _only_reports_failure(error)), None)
+    errors = [error for error in raised if not _only_reports_failure(error)]
     # A worker's error is raised again with its traceback, which is read as one of its own.
     errors = [error for error in errors if not re.match(r"Caught \w+ in ", error.message)] or errors
     # Next to a traceback, an error in the middle of a sentence is one that the writer had before.
     if not any(error.frames for error in errors):
-        errors += [error for error in found.mentions if not error.type.endswith(_LAUNCHER_TYPES)]
-    errors = _with_loose_frames(_distinct(errors), tuple(found.loose_frames))
+        errors += [error for error in found.mentions if not _only_reports_failure(error)]
+    errors = _with_loose_frames(_distinct(errors or found.solved), tuple(found.loose_frames))
     return (*errors, *_native_crashes(text, errors)), launcher
+
+
+def _only_reports_failure(error: RaisedError) -> bool:
+    return error.type.endswith(_LAUNCHER_TYPES) or (
+        error.type in ("RuntimeError", "Exception") and bool(re.fullmatch(_SAYS_NOTHING, error.message.lower()))
+    )
 
 
 def _distinct(errors: list[RaisedError]) -> list[RaisedError]:

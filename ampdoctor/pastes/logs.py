@@ -4,20 +4,20 @@ import re
 from collections.abc import Iterator
 
 from ampdoctor.model.failure import TrainingLog
+from ampdoctor.pastes.tables import NUMBER, table_cells, with_rows_restored
 
-_NUMBER = r"[-+]?(?:\d{1,40}(?:\.\d{0,40})?(?:e[-+]?\d{1,3})?|nan(?![a-z])|inf(?:inity)?(?![a-z]))"
 _METRIC = (
     r"(loss[ _]?scale|grad(?:ient)?[ _-]?norm|gnorm|loss(?:_step|_epoch)?|scale)"
-    r"(?:\(\w{1,9}\))?(['\"]?\s{0,2}[:=]\s{0,9}"
-    r"| (?:is|stays|becomes|drops|goes)(?: at| to| always)? |[ \t]{1,9})"
-    rf"['\"]?(?:tensor\(\[?)?({_NUMBER})"
+    r"(?:\(\w{0,9}\))?(['\"]?(?:\s{1,2}| {0,40})[:=]\s{0,24}"
+    r"| (?:is|of|stays|becomes|drops|goes)(?: at| to| always)? |[ \t]{1,9})"
+    rf"['\"]?(?:tensor\(\[?)?({NUMBER})"
 )
 _SKIP = (
     r"overflow!|overflow detected|gradient overflow\.|overflow on iteration|overflow, skipping"
     r"|reducing dynamic loss scale"
 )
 _NEW_SCALE = (
-    rf"(?:reducing\s+to|(?:reducing|setting)\s+loss\s+scale\s+to:?|loss\s+scale\s+from\s+{_NUMBER}\s+to)\s+({_NUMBER})"
+    rf"(?:reducing\s+to|(?:reducing|setting)\s+loss\s+scale\s+to:?|loss\s+scale\s+from\s+{NUMBER}\s+to)\s+({NUMBER})"
 )
 _EVALUATION = ("eval", "val", "valid", "validation", "test", "dev")
 _TRAINING = ("train", "training", "step", "total", "avr", "avg", "mean", "lm", "batch", "running", "current")
@@ -28,7 +28,8 @@ def read_log(text: str) -> TrainingLog:
     text = text.lower()
     if "loss" not in text and "norm" not in text and "scale" not in text:
         return TrainingLog()
-    readings = [*_metrics(text), *_printed_tensors(text), *_table_cells(text), *_new_scales(text)]
+    text = with_rows_restored(text)
+    readings = [*_metrics(text), *_printed_tensors(text), *_table_metrics(text), *_new_scales(text)]
     readings.sort(key=lambda reading: reading[0])
     skips = [found.start() for found in re.finditer(_SKIP, text)] if "overflow" in text else []
     last_loss = max((at for at, series, _ in readings if series == "loss"), default=-1)
@@ -56,7 +57,9 @@ def _metrics(text: str) -> Iterator[tuple[int, str, float]]:
         is_code = separator == " = " and found[3] in ("0", "0.", "0.0") and not re.search(r"\d", before)
         # Older Lightning shows NaN until its first step ends.
         is_placeholder = after.startswith(", v_num") and (" 0/" in before or " 0%" in before)
-        if is_code or is_placeholder or after.startswith(("%", "/", "it")):
+        # Trainer's closing summary is 0 after resuming a finished run.
+        is_summary = value == 0 and before.endswith("train_") and "train_runtime" in text
+        if is_code or is_placeholder or is_summary or after.startswith(("%", "/", "it")):
             continue
         is_marked = ":" in separator or "=" in separator or after.lstrip().startswith("|")
         series = _series(name, before, value)
@@ -69,7 +72,7 @@ def _metrics(text: str) -> Iterator[tuple[int, str, float]]:
 def _printed_tensors(text: str) -> Iterator[tuple[int, str, float]]:
     """`print(loss)`, with no label."""
     if "grad_fn=<" in text:
-        for found in re.finditer(rf"(?m)^[\d ]{{0,12}}tensor\(({_NUMBER}),[^\n]{{0,80}}grad_fn=<", text):
+        for found in re.finditer(rf"(?m)^[\d ]{{0,12}}tensor\(({NUMBER}),[^\n]{{0,80}}grad_fn=<", text):
             yield found.start(), "loss", float(found[1])
 
 
@@ -82,7 +85,7 @@ def _series(name: str, before: str, value: float) -> str:
     if "norm" in name:
         return "" if word == "clip" else "grad_norm"
     if "scale" in name:
-        is_scalers = name != "scale" or not joined or word in ("grad", "scaler", "amp", "cur")
+        is_scalers = name != "scale" or not joined or word in ("get", "grad", "scaler", "amp", "cur")
         # 0 is DeepSpeed's setting for a dynamic scale, and a scaler's own values are powers of two.
         return "loss_scale" if is_scalers and value > 0 and (name != "scale" or _is_power_of_two(value)) else ""
     if word in _EVALUATION:
@@ -101,34 +104,8 @@ def _new_scales(text: str) -> Iterator[tuple[int, str, float]]:
             yield found.start(), "loss_scale", float(found[1])
 
 
-def _table_cells(text: str) -> Iterator[tuple[int, str, float]]:
-    """A notebook's loss table, or any other with a `loss` column."""
-    columns: list[str] = []
-    at = 0
-    for line in text.split("\n"):
-        at += len(line) + 1
-        if "loss" in line and (heading := _columns(line)):
-            columns = heading
-        elif columns and line.strip(" \t|-:"):
-            cells = re.split(r"[\s|,;]+", line.replace("no log", "-").strip(" \t|"))
-            if len(cells) < 2 or not re.fullmatch(r"[\d./]+", cells[0]):
-                columns = []
-            for column, cell in zip(columns, cells, strict=False):
-                if column and re.fullmatch(_NUMBER, cell):
-                    yield at, column, float(cell)
-
-
-def _columns(line: str) -> list[str]:
-    if len(line) > 400 or not line.lstrip(" \t|").startswith(("step", "epoch", "iter")):
-        return []
-    line = re.sub(r"(training|train|validation|eval|val|grad) (loss|norm)", r"\1_\2", line)
-    names = re.split(r"[\s|,;]+", line.strip(" \t|"))
-    if any(re.fullmatch(_NUMBER, name) or ":" in name or "=" in name for name in names):
-        return []
-    return [_column_series(name) for name in names]
-
-
-def _column_series(name: str) -> str:
-    if name.endswith("loss"):
-        return _series("loss", name.removesuffix("loss"), 0)
-    return "grad_norm" if name == "grad_norm" else ""
+def _table_metrics(text: str) -> Iterator[tuple[int, str, float]]:
+    for at, column, value in table_cells(text):
+        name = "loss" if column.endswith("loss") else column
+        if name in ("loss", "grad_norm") and (series := _series(name, column.removesuffix(name), value)):
+            yield at, series, value

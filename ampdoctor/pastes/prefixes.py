@@ -13,7 +13,7 @@ _PREFIX = re.compile(
     r"|\(\w{1,60} pid=\d+[^)]{0,40}\)| {0,3}\d{1,4}:(?= |$)|[\w.-]{1,40}[-_]\d{1,3} {1,20}\|(?= |$)"
     r"|(?:[a-z][a-z.-]{0,30}\d[\w.-]{0,30}|\d{1,3}(?:\.\d{1,3}){3}):(?= |$)|\[pod/[^\]]{1,200}\]) ?"
     rf"|(?P<time>\[?(?:{_DATE}[T _])?{_TIME}\]?)(?: std(?:out|err) [FP])?[ \t]?"
-    r"|\d{1,6}\.\ds[ \t]\d{1,6}[ \t]| {0,3}>(?: |(?=>)|$)|E {3}"
+    r"|[\w.-]{1,60} [\w.-]{1,40}\[\d{1,9}\]: ?|\d{1,6}\.\ds[ \t]\d{1,6}[ \t]| {0,3}>(?: |(?=>)|$)|E {3}"
 )
 _MOST_PREFIXES = 8
 _LONGEST_PREFIX = 200
@@ -36,9 +36,9 @@ def strip_prefixes(text: str) -> list[Line]:
         for index, line in enumerate(lines):
             if found := prefix.match(line.text):
                 lines[index] = _stripped(line._replace(text=line.text[found.end() :]))
-    # A line that names no process may be the rest of a wrapped one.
+    # A line that lacks the innermost prefixes of the one above may be the rest of it, wrapped.
     for index in range(1, len(lines)):
-        if lines[index - 1].process and not lines[index].process:
+        if lines[index - 1].process.startswith(lines[index].process):
             lines[index] = lines[index]._replace(process=lines[index - 1].process)
     return lines
 

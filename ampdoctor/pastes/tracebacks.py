@@ -23,6 +23,8 @@ class Tracebacks:
     errors: list[RaisedError] = field(default_factory=list)
     mentions: list[RaisedError] = field(default_factory=list)
     """Errors with no frames that stand in the middle of a sentence."""
+    solved: list[RaisedError] = field(default_factory=list)
+    """Errors with no frames that the writer says are past."""
     loose_frames: list[Frame] = field(default_factory=list)
     library_source: set[int] = field(default_factory=set)
     """The indices of the lines that quote a library's code."""
@@ -99,10 +101,17 @@ class _Reader:
         message = "\n".join([first, *rest]).strip()[:_LONGEST_MESSAGE]
         error = RaisedError(type=kind, message=message, frames=self._outermost_first())
         if not self.is_ignored:
-            is_mention = not self.frames and any(map(str.isalpha, lead))
-            (self.found.mentions if is_mention else self.found.errors).append(error)
+            self._list_for(lead, self.texts[at - 1] if at else "").append(error)
         self._reset()
         return 1 + len(rest)
+
+    def _list_for(self, lead: str, line_above: str) -> list[RaisedError]:
+        if self.frames:
+            return self.found.errors
+        said = f"{line_above[-200:]} {lead[-200:]}".lower()
+        if re.search(r"\b(?:fixed|(?:re)?solved|earlier|previous(?:ly)?)\b", said) and not re.search(r"\bnow\b", said):
+            return self.found.solved
+        return self.found.mentions if any(map(str.isalpha, lead)) else self.found.errors
 
     def _rest_of_message(self, first: str, start: int) -> list[str]:
         rest: list[str] = []

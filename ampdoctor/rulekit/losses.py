@@ -6,8 +6,6 @@ from math import isfinite
 from ampdoctor.model.failure import Failure, TrainingLog
 from ampdoctor.rulekit.clues import learns_from_rewards, shows, uses_fp16
 
-# A loss that was still above this did not reach 0.0 by converging.
-_FAR_FROM_CONVERGED = 0.02
 # Healthy scalers skip the first five or six steps.
 _MOST_CALIBRATING_STEPS = 8
 _SAID_TO_BE_NAN = (
@@ -39,6 +37,12 @@ def gradients_stay_nonfinite(log: TrainingLog) -> bool:
     return run > _MOST_CALIBRATING_STEPS or 3 <= run < len(log.grad_norm)
 
 
+def is_far_from_converged(loss: Sequence[float]) -> bool:
+    """The last value is too large to be followed by a true 0. A log with two decimals gets there sooner."""
+    last = abs(loss[-1]) if loss else 0
+    return not last < (0.1 if isfinite(last) and round(last, 2) == last else 0.02)
+
+
 def loss_is_falsely_zero(failure: Failure) -> bool:
     """The loss ends at exactly 0.0, and neither convergence nor a policy-gradient objective explains it."""
     log = failure.log
@@ -50,10 +54,10 @@ def loss_is_falsely_zero(failure: Failure) -> bool:
         return False
     if log.grad_norm and not isfinite(log.grad_norm[-1]):
         return True
-    if learns_from_rewards(failure) or (zeros < len(log.loss) and abs(log.loss[-zeros - 1]) < _FAR_FROM_CONVERGED):
+    if learns_from_rewards(failure) or (zeros < len(log.loss) and not is_far_from_converged(log.loss[:-zeros])):
         return False
     if not log.grad_norm:
-        return zeros > 1 or len(log.loss) > 1 or any(map(is_nonfinite, log.eval_loss))
+        return len(log.loss) > 1 or failure.setup.framework == "trainer" or any(map(is_nonfinite, log.eval_loss))
     return gradients_are_zero(log) or _norm_is_invalid_marker(log)
 
 
@@ -82,7 +86,7 @@ def loss_symptom(failure: Failure) -> str:
         return ""
     if shows(failure, _SAID_TO_BE_NAN):
         return "the loss is NaN"
-    if not (log.loss or log.grad_norm or log.skips) and uses_fp16(failure) and shows(failure, _NAN_IS_MENTIONED):
+    if not (log.loss[1:] or log.grad_norm or log.skips) and uses_fp16(failure) and shows(failure, _NAN_IS_MENTIONED):
         return "NaN values appear"
     return ""
 

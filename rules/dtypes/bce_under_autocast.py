@@ -29,7 +29,10 @@ rule = Rule(
     avoid=("changing the loss but keeping the sigmoid. It is then applied twice, and the model learns poorly.",),
 )
 
-ERRORS = ("binary_cross_entropy and torch.nn.BCELoss are unsafe to autocast", "are unsafe to autocast")
+ERRORS = (
+    "torch.nn.functional.binary_cross_entropy and torch.nn.BCELoss are unsafe to autocast",
+    "are unsafe to autocast",
+)
 
 
 def use_logits() -> Fix:

@@ -53,11 +53,23 @@ def _(failure: Failure, hit: Hit) -> Lead:
     return Lead(Finding("some rows have every label masked as -100", fixes=(keep_some_labels(),)), tell=TELL)
 
 
+def some_steps_are_empty(failure: Failure) -> Lead | None:
+    loss, norms = failure.log.loss, failure.log.grad_norm
+    if len(loss) != len(norms) or clues.learns_from_rewards(failure) or not losses.is_far_from_converged(loss):
+        return None
+    if not (empty := sum(step == (0, 0) for step in zip(loss, norms, strict=True))):
+        return None
+    message = (
+        f"{empty} of {len(loss)} logged steps have no loss and no gradient, probably because their labels are all -100"
+    )
+    return Lead(Finding(message, fixes=(keep_some_labels(),), severity=Severity.WARNING), Fit.PROBABLE, TELL)
+
+
 @rule.in_log
 def _(failure: Failure) -> Lead | None:
     symptom, log = losses.loss_symptom(failure), failure.log
     if not symptom:
-        return None
+        return some_steps_are_empty(failure)
     if losses.gradients_are_zero(log) or find(failure, WARNINGS):
         fit = Fit.CLEAR
     elif log.grad_norm and not isfinite(log.grad_norm[-1]):

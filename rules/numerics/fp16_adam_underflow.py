@@ -40,8 +40,8 @@ def _(failure: Failure) -> Lead | None:
     setup, loss = failure.setup, failure.log.loss
     if not losses.loss_symptom(failure) or setup.precision == "bfloat16" or failure.log.skips:
         return None
-    finite_steps = next((step for step, value in enumerate(loss) if not isfinite(value) or value == 0), None)
-    if loss and (not finite_steps or finite_steps > 5):
+    finite_steps = next((step for step, value in enumerate(loss) if not isfinite(value) or value == 0), len(loss))
+    if loss and not 0 < finite_steps <= 5:
         return None
     half_weights = clues.stores_fp16_weights(failure) or clues.shows(
         failure, r"\.half\(\)|(?:pure|full|in) (?:fp16|half|float16)"

@@ -16,6 +16,8 @@ Set `logging_nan_inf_filter=False` and find the first tensor that is not finite.
 - https://github.com/huggingface/trl/issues/1199
 """
 
+import re
+
 from ampdoctor.model.explanation import Fit, Lead
 from ampdoctor.model.failure import Failure
 from ampdoctor.model.finding import Finding, Fix, Severity
@@ -70,7 +72,7 @@ def _(failure: Failure, hit: Hit) -> Lead | None:
 
 @rule.in_paste(error=STOPPED_BY_A_GUARD)
 def _(failure: Failure, hit: Hit) -> Lead | None:
-    if not hit.error.type:
+    if not (hit.error.type and re.search(r"(?i)\b(?:nan|inf|infinite|finite)\b", hit.error.message)):
         return None
     finding = Finding("training stopped on a loss or gradient that is not finite", fixes=fixes(failure.setup))
     return Lead(finding, Fit.PROBABLE, TELL)

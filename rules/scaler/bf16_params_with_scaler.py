@@ -30,7 +30,10 @@ rule = Rule(
     avoid=("reinstalling CUDA or torch. The installation is not at fault.", remedies.HALVE_THE_MODEL),
 )
 
-ERRORS = ("non_finite_check_and_unscale ... not implemented for 'BFloat16'",)
+ERRORS = (
+    "\"_amp_foreach_non_finite_check_and_unscale_cuda\" not implemented for 'BFloat16'",
+    "non_finite_check_and_unscale ... not implemented for 'BFloat16'",
+)
 
 
 def fixes(setup: Setup) -> tuple[Fix, ...]:

@@ -71,6 +71,16 @@ def test_a_launchers_tail_alone_sends_the_user_further_up():
     assert "further up" in explanation.remark
 
 
+def test_an_error_that_only_reports_a_failure_does_not_hide_the_cause():
+    paste = "ERROR | Attempting to unscale FP16 gradients.\nRuntimeError: Training failed, see above"
+    assert explain(paste).findings[0].rule == "fp16-params-with-scaler"
+
+
+def test_an_error_that_is_said_to_be_past_counts_only_when_alone():
+    assert explain("[SOLVED]" + UNSCALE).findings
+    assert not explain("I fixed this one:" + UNSCALE + "\n\nKeyError: 'labels'").findings
+
+
 def test_a_traceback_with_no_end_asks_for_it():
     explanation = explain('Traceback (most recent call last):\n  File "a.py", line 1, in <module>\n    main()')
     assert "last lines" in explanation.remark
