@@ -16,6 +16,7 @@ from ampdoctor.probe.guard import (
     importing,
     main_script,
     native,
+    quirks,
     store,
     trackers,
     view,
@@ -38,6 +39,7 @@ def install(scratch: str, *, listener: Listener) -> None:
     main_script.install()
     commands.install()
     native.install()
+    quirks.install()
     caches.install()
     notices = Notices(listener)
     trackers.install(notices)

@@ -11,7 +11,8 @@ class Inert(str):
         return super().__new__(cls, text)
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
+        # Lightning calls Comet's `__internal_api__` methods.
+        if name.startswith("_") and not name.startswith("__internal"):
             raise AttributeError(name)
         return Inert()
 

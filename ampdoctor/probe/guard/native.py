@@ -8,7 +8,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from ampdoctor.probe.guard import backstop, changes, store, view
+from ampdoctor.probe.guard import changes, store, view
 from ampdoctor.probe.guard.hooks import Function, argument, around
 from ampdoctor.probe.guard.staging import Stage
 from ampdoctor.probe.imports import when_imported
@@ -64,7 +64,7 @@ def _dbm(path: str, *_: Any) -> str:
     return _update(path)
 
 
-def _is_too_large(place: view.Place) -> bool:
+def is_too_large_to_copy(place: view.Place) -> bool:
     is_real = stat.S_ISREG(place.mode) and not store.holds(place.content)
     return is_real and os.path.getsize(place.virtual) > _LARGEST_DATA_TO_COPY
 
@@ -77,7 +77,7 @@ def _sqlite(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
     if path in ("", ":memory:") or (uri and "mode=memory" in uri.query):
         return name
     place = view.locate(path)
-    if _is_too_large(place):
+    if is_too_large_to_copy(place):
         kwargs["uri"] = True
         return f"file:{quote(place.content)}?immutable=1"
     for suffix in ("-wal", "-shm", "-journal"):
@@ -142,9 +142,6 @@ _USES = {
 def install() -> None:
     for name, uses in _USES.items():
         when_imported(name, functools.partial(_translate_calls, uses))
-    when_imported("numpy", _map_large_files_privately)
-    when_imported("torch.utils.cpp_extension", _follow_extension_builds)
-    when_imported("huggingface_hub.file_download", _follow_xet)
 
 
 def _translate_calls(uses: list[Use], module: ModuleType) -> None:
@@ -181,37 +178,3 @@ def _call(use: Use, original: Function, /, *args: Any, **kwargs: Any) -> Any:
         else:
             kwargs.update({name: translated(kwargs[name]) for name in use.keywords.split() if name in kwargs})
     return original(*args, **kwargs)
-
-
-def _map_large_files_privately(numpy: ModuleType) -> None:
-    @around(numpy.memmap, "__new__")
-    def _(
-        new: Function, cls: type, /, filename: Any, dtype: Any = "uint8", mode: str = "r+", *args: Any, **kwargs: Any
-    ) -> Any:
-        if mode == "r+" and isinstance(filename, str | os.PathLike) and _is_too_large(view.locate(os.fspath(filename))):
-            mode = "c"
-        return new(cls, filename, dtype, mode, *args, **kwargs)
-
-
-def _follow_extension_builds(module: ModuleType) -> None:
-    @around(module, "_get_build_directory")
-    def _(find: Function, /, *args: Any, **kwargs: Any) -> str:
-        folder = find(*args, **kwargs)
-        if backstop.allows(view.locate(folder).virtual) and view.readable(folder) == folder:
-            return str(folder)
-        # The compiler cannot write to a cache that did not exist when the run began.
-        return store.folder(f"build-{store.digest(folder)}")
-
-
-def _follow_xet(module: ModuleType) -> None:
-    @around(module, "xet_get")
-    def _(download: Function, /, *, incomplete_path: Any, **kwargs: Any) -> None:
-        import shutil
-
-        place = view.locate(os.fspath(incomplete_path))
-        if backstop.allows(place.content):
-            download(incomplete_path=type(incomplete_path)(changes.writable(place.virtual)), **kwargs)
-            return
-        staged = type(incomplete_path)(store.folder("tmp"), store.digest(place.virtual))
-        download(incomplete_path=staged, **kwargs)
-        shutil.move(staged, incomplete_path)

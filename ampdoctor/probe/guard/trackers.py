@@ -21,7 +21,7 @@ _ENVIRONMENT = {
 }
 # The calls that start a run or need one. A dot names the methods of a class.
 _CALLS = {
-    "mlflow": "start_run end_run active_run last_active_run get_run autolog log_* set_tag* set_experiment* "
+    "mlflow": "start_run end_run active_run last_active_run get_run autolog log_* search_* set_tag* set_experiment* "
     "create_experiment get_experiment* delete_* register_model get_artifact_uri flush_* MlflowClient.*",
     "mlflow.models.model": "Model.log",
     "comet_ml": "start login init get_running_experiment get_global_experiment "
@@ -33,6 +33,7 @@ _CALLS = {
     "swanlab": "init login log finish get_run",
     "aim": "Run.*",
     "dvclive": "Live.*",
+    "litlogger": "init Experiment.*",
     "dagshub": "init",
     "codecarbon": "EmissionsTracker.*",
 }
@@ -78,6 +79,8 @@ def _disable(notices: Notices, patterns: list[str], module: ModuleType) -> None:
         nonlocal current
         notices.give(notice)
         name, run = getattr(original, "__name__", ""), Inert()
+        if name.startswith(("search_", "list_")):
+            return []
         if name in _ASK_FOR_RUN:
             return None if current is None or "_has_ended" in vars(current) else current
         if name in ("start", "start_run", "init"):

@@ -24,6 +24,7 @@ def use_mlflow():
 
     mlflow.set_experiment("p")
     mlflow.autolog()
+    assert mlflow.search_experiments() == []
     with mlflow.start_run(run_name="r") as run:
         mlflow.log_params(settings)
         mlflow.log_artifact("log.txt")
