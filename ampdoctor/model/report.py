@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from enum import Enum
 
-from ampdoctor.model.finding import Finding, NotEvaluated
+from ampdoctor.model.finding import Finding, NotEvaluated, Severity
 from ampdoctor.model.job import Job, Run
 
 
@@ -31,6 +31,16 @@ class Observed:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class Ignored:
+    """A finding that the user asked not to hear of."""
+
+    finding: Finding
+    reason: str
+    in_source: bool = False
+    """A comment asked for it, not a setting."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Report:
     job: Job
     run: Run
@@ -42,6 +52,8 @@ class Report:
     """Why the run cannot be called a pass, where no finding says so."""
     observed: Observed
     findings: tuple[Finding, ...] = ()
+    ignored: tuple[Ignored, ...] = ()
+    fail_on: Severity = Severity.ERROR
     not_evaluated: tuple[NotEvaluated, ...] = ()
     changes: tuple[str, ...] = ()
     """What was done differently from a plain run."""

@@ -19,6 +19,7 @@ def report_json(report: Report, *, verbose: bool = False) -> dict[str, Any]:
         "reason": report.doubt or None,
         "run": _run_json(report),
         "findings": [finding_json(finding) for finding in report.findings],
+        "ignored": [{**finding_json(each.finding), "reason": each.reason} for each in report.ignored],
         "not_evaluated": [asdict(each) for each in report.not_evaluated],
         "patch": report.patch.decode(errors="replace") or None,
         "fixed_command": report.fixed_command,

@@ -52,6 +52,7 @@ def device_name(report: Report) -> str:
 def facts(report: Report, *, verbose: bool = False) -> list[tuple[str, str]]:
     listed = _measured(report) if report.run.trace.attempts and not report.run.trace.crash else []
     listed += [("changed", change) for change in report.changes]
+    listed += [("ignored", f"{each.finding.rule}, as {each.reason}") for each in report.ignored]
     if verbose or report.verdict is Verdict.PASS:
         by_reason: dict[str, list[str]] = {}
         for each in report.not_evaluated:
@@ -124,7 +125,8 @@ def _verdict_line(report: Report) -> Line:
             (f": wrote {', '.join(report.written)}; {then}{command}", ""),
         ]
     counts = Counter(severity_of(finding).value for finding in report.findings)
-    tally = ", ".join(counted(count, severity) for severity, count in counts.items())
+    ignored = [f"{counted(len(report.ignored), 'finding')} ignored"] if report.ignored else []
+    tally = ", ".join([*(counted(count, severity) for severity, count in counts.items()), *ignored])
     nothing = "no precision problem found" if report.verdict is Verdict.PASS else "this is not a pass"
     unsafe = any(fix.unsafe and fix.status is FixStatus.VERIFIED for each in report.findings for fix in each.fixes)
     hint = f". --fix{' --unsafe-fixes' if unsafe else ''} writes the verified fix" if report.patch else ""

@@ -9,10 +9,12 @@ from ampdoctor.model.job import Job
 from ampdoctor.model.options import Options
 from ampdoctor.model.process import Progress
 from ampdoctor.model.report import Report, Verdict
+from ampdoctor.rulekit.registry import all_rules
 from ampdoctor.runner.launchers import with_launcher
 from ampdoctor.runner.preflight import has_gpu, vetted
 from ampdoctor.runner.run import run_job
 from ampdoctor.workflows.fixing import Fixer
+from ampdoctor.workflows.ignoring import vet_comments
 from ampdoctor.workflows.judging import judge
 
 FALLBACK_GPU = "a100"
@@ -32,6 +34,8 @@ class Observer:
 def check(job: Job, options: Options, observer: Observer | None = None) -> Report:
     hears = observer or Observer()
     job = vetted(with_launcher(job))
+    all_rules()  # A broken plug-in is refused before the run.
+    vet_comments(job.target)
     fixer = Fixer(job, options)
     gpus, changes = _gpus_to_emulate(job, options)
 

@@ -1,15 +1,18 @@
 """Turns a run into a report."""
 
+import math
 from collections.abc import Sequence
 
 from ampdoctor.model.finding import Finding, NotEvaluated, Severity
 from ampdoctor.model.job import Job, Run
 from ampdoctor.model.options import Options
-from ampdoctor.model.report import Report, Verdict
+from ampdoctor.model.report import Ignored, Report, Verdict
+from ampdoctor.model.trace import Trace
 from ampdoctor.rulekit.registry import all_rules
 from ampdoctor.rulekit.rule import Rule
 from ampdoctor.rulekit.trace_evaluation import evaluate_trace
 from ampdoctor.workflows.endings import ending_of
+from ampdoctor.workflows.ignoring import sift
 from ampdoctor.workflows.observed import observe
 
 
@@ -18,9 +21,14 @@ def judge(job: Job, run: Run, options: Options) -> Report:
     ending = ending_of(job, run)
     rules, set_aside = _applicable_rules(job, run)
     evaluation = evaluate_trace(trace, rules)
-    findings = evaluation.findings
+    findings, ignored = _reported(trace, rules, evaluation.findings, options)
+    faulty_rules = [name for name in evaluation.faulty_rules if options.reports(name)]
 
-    doubt = ending.doubt or _doubt_despite_training(job, findings, evaluation.faulty_rules)
+    doubt = (
+        _doubt_despite_ignoring(trace, ignored)
+        or ending.doubt
+        or _doubt_despite_training(job, evaluation.findings, faulty_rules)
+    )
     if any(finding.severity and finding.severity.reaches(options.fail_on) for finding in findings):
         verdict = Verdict.FAIL
     else:
@@ -36,7 +44,9 @@ def judge(job: Job, run: Run, options: Options) -> Report:
         doubt="" if explained else doubt,
         observed=observe(trace),
         findings=findings,
-        not_evaluated=(*set_aside, *evaluation.not_evaluated),
+        ignored=ignored,
+        fail_on=options.fail_on,
+        not_evaluated=tuple(each for each in (*set_aside, *evaluation.not_evaluated) if options.reports(each.rule)),
         changes=trace.changes,
     )
 
@@ -60,6 +70,31 @@ def _applicable_rules(job: Job, run: Run) -> tuple[list[Rule], list[NotEvaluated
             continue
         set_aside.append(NotEvaluated(rule=rule.name, reason=reason))
     return applicable, set_aside
+
+
+def _reported(
+    trace: Trace, rules: Sequence[Rule], found: Sequence[Finding], options: Options
+) -> tuple[tuple[Finding, ...], tuple[Ignored, ...]]:
+    """An ignored cause takes its symptoms with it. A selected symptom shows, even if its cause is not selected."""
+    if options.select:
+        selected = evaluate_trace(trace, [rule for rule in rules if rule.name in options.select]).findings
+        found = [*selected, *(finding for finding in found if finding.rule not in options.select)]
+    sifted = list(sift(found, trace.sources, options))
+    return (
+        tuple(each for each in sifted if isinstance(each, Finding)),
+        tuple(each for each in sifted if isinstance(each, Ignored)),
+    )
+
+
+def _doubt_despite_ignoring(trace: Trace, ignored: Sequence[Ignored]) -> str:
+    if trace.crash:
+        cause = next((each.finding.rule for each in ignored if each.finding.explains_crash), None)
+        return f"The script crashed. The cause, {cause}, is ignored, but a crash is never a pass." if cause else ""
+    loss = trace.progress.loss
+    is_finite = (loss is None or math.isfinite(loss)) and all(parameter.finite for parameter in trace.parameters)
+    if ignored and not is_finite:
+        return f"{ignored[0].finding.rule} is ignored, but a run whose loss or weights end non-finite is never a pass."
+    return ""
 
 
 def _doubt_despite_training(job: Job, findings: Sequence[Finding], faulty_rules: Sequence[str]) -> str:

@@ -1,0 +1,90 @@
+"""Sets aside the findings that the settings or a `# ampdoctor: ignore[rule-name]` comment ask not to hear of."""
+
+import contextlib
+import io
+import os
+import re
+import tokenize
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+
+from ampdoctor.model.errors import InputError
+from ampdoctor.model.finding import Finding
+from ampdoctor.model.options import Options
+from ampdoctor.model.report import Ignored
+from ampdoctor.rulekit.registry import rule_named
+
+_DIRECTIVE = re.compile(r"#\s*ampdoctor\s*:\s*ignore\b\s*(?:\[([^\]]*)\])?")
+_LAYOUT = (tokenize.NL, tokenize.INDENT, tokenize.DEDENT)
+
+
+@dataclass(frozen=True, slots=True)
+class _Comment:
+    line: int
+    covers: range
+    rules: tuple[str, ...]
+
+
+def sift(findings: Iterable[Finding], sources: Mapping[str, str], options: Options) -> Iterator[Finding | Ignored]:
+    comments = {path: _comments_in(path, text) for path, text in sources.items()}
+    for finding in findings:
+        if finding.rule in options.ignore:
+            yield Ignored(finding=finding, reason="it is in `ignore`")
+        elif not options.reports(finding.rule):
+            yield Ignored(finding=finding, reason="it is not in `select`")
+        elif place := _comment_on(finding, comments):
+            yield Ignored(finding=finding, reason=f"a comment at {place} says so", in_source=True)
+        else:
+            yield finding
+
+
+def vet_comments(script: str) -> None:
+    """Refuses a misspelt comment before the run, as far as the script itself shows it."""
+    if script.endswith(".py") and os.path.isfile(script):
+        with open(script, encoding="utf-8-sig", errors="replace") as file:
+            _comments_in(script, file.read())
+
+
+def _comment_on(finding: Finding, comments: Mapping[str, list[_Comment]]) -> str:
+    for site in (label.site for label in finding.labels if label.site):
+        for comment in comments.get(site.path, ()):
+            if site.line in comment.covers and finding.rule in comment.rules:
+                return f"{os.path.basename(site.path)}:{comment.line}"
+    return ""
+
+
+def _comments_in(path: str, text: str) -> list[_Comment]:
+    if not _DIRECTIVE.search(text):
+        return []
+    return [
+        _Comment(comment.start[0], lines, _rules_named(directive[1], f"{path}, line {comment.start[0]}"))
+        for comment, lines in _comment_tokens(text)
+        for directive in _DIRECTIVE.finditer(comment.string)
+    ]
+
+
+def _comment_tokens(text: str) -> Iterator[tuple[tokenize.TokenInfo, range]]:
+    """Each comment, with the lines of the statement that it is in or above. Of a block, that is only the header."""
+    comments: list[tokenize.TokenInfo] = []
+    first = 0
+    # A notebook's cell need not be Python to its end.
+    with contextlib.suppress(tokenize.TokenError, SyntaxError):
+        for token in tokenize.generate_tokens(io.StringIO(text).readline):
+            if token.type == tokenize.COMMENT:
+                comments.append(token)
+            elif token.type in (tokenize.NEWLINE, tokenize.ENDMARKER):
+                last = token.start[0]
+                yield from ((comment, range(first or last, last + 1)) for comment in comments)
+                comments, first = [], 0
+            elif token.type not in _LAYOUT:
+                first = first or token.start[0]
+
+
+def _rules_named(listed: str | None, where: str) -> tuple[str, ...]:
+    names = (listed or "").replace(",", " ").split()
+    if not names:
+        raise InputError(f"{where}: name the rule to ignore, as in `# ampdoctor: ignore[fp16-headroom]`")
+    try:
+        return tuple(rule_named(name).name for name in names)
+    except InputError as error:
+        raise InputError(f"{where}: {error}") from None
