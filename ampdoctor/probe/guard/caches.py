@@ -111,6 +111,11 @@ def _follow_hub(module: ModuleType) -> None:
         with _filling(kwargs.get("cache_dir")):
             return download(*args, **kwargs)
 
+    @around(module, "_cache_commit_hash_for_specific_revision")
+    def _(remember: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with _filling(argument(args, kwargs, 0, "storage_folder")):
+            return remember(*args, **kwargs)
+
 
 def _follow_snapshots(module: ModuleType) -> None:
     @around(module, "snapshot_download")

@@ -57,13 +57,17 @@ class _Command:
 
     def text(self, text: str) -> str:
         edits: list[tuple[shell.Word, str]] = []
+        redirections: list[shell.Word] = []
         for command in shell.commands(text, self._variables):
             values = self.arguments([word.value for word in command.words]) if command.words else []
             edits += zip(command.words, values, strict=True)
             edits += [(word, self._argument(word.value)) for word in command.assignments]
-            for word in command.redirections:
-                self._needs_stage |= not view.is_kernel_path(word.value)
-                edits.append((word, self._argument(word.value)))
+            redirections += command.redirections
+        self._needs_stage |= any(word.has_pattern for word in redirections)
+        for word in redirections:
+            # So that `git diff > changes.patch` can run in the real folder.
+            path = word.value if self._needs_stage else os.path.join(self._cwd, word.value)
+            edits.append((word, self._argument(path)))
         for word, value in sorted(edits, reverse=True):
             if value != word.value:
                 text = text[: word.start] + word.spelled(value) + text[word.end :]
@@ -118,6 +122,8 @@ class _Command:
 
 
 def install() -> None:
+    # Without this, even `git status` rewrites the index.
+    os.environ["GIT_OPTIONAL_LOCKS"] = "0"
     inherited = {name: value for name, value in os.environ.items() if name.startswith("AMPDOCTOR_")}
     search_path = os.environ.get("PYTHONPATH", "").split(os.pathsep)[0]
 
