@@ -22,6 +22,7 @@ MOST_START_UP_RATIO, MOST_SECONDS, MOST_MEGABYTES = 2, 10, 200
 FILLERS = {
     "loss log": "{'loss': 1.8127, 'grad_norm': 0.61, 'learning_rate': 0.00019, 'epoch': 0.05}\n",
     "carriage returns": " 21%|██        | 420/2000 [3:10:07<11:52:30, 27.06s/it]\r",
+    "blank lines": "\n",
     "one line": "lorem ipsum 123 ",
     "tracebacks": 'Traceback (most recent call last):\n  File "a.py", line 1, in f\n    g()\nOSError: retrying\n',
 }

@@ -82,6 +82,6 @@ def _native_crashes(text: str, known: list[RaisedError]) -> list[RaisedError]:
         if line not in lines and (sign != "ptxas " or "error" in line):
             lines.append(line)
     # A kernel's assertion holds the reason for a "device-side assert".
-    if "`" in text and (asserted := re.search(r"Assertion ?`.{1,400}?` ?failed", text.replace("\n", ""))):
+    if "`" in text and (asserted := re.search(r"Assertion ?`.{1,400}?` ?failed", re.sub(r"\n *", "", text))):
         lines.append(asserted[0])
     return [RaisedError(type="", message=line) for line in lines]

@@ -30,6 +30,9 @@ def frame_at(texts: list[str], start: int) -> tuple[Frame, int] | None:
             break
         text += more.strip()
         if found := _CPYTHON.search(text):
+            following = texts[start + count] if start + count < len(texts) else ""
+            if found["function"] and texts[start].startswith(" ") and re.fullmatch(r"[a-z_\d]+>?", following):
+                continue  # The wrap fell inside the function's name.
             if found["function"]:
                 return _frame(found), count
             partial = partial or (_frame(found), count)

@@ -67,7 +67,8 @@ def uses_fp16(failure: Failure) -> bool:
 
 def has_no_trainable_parameters(failure: Failure) -> bool:
     return shows(
-        failure, r"(?<!non-)(?<!non)trainable param(?:eter)?s\s*[:=]\s*0(?![\d,.])|(?m:^\W*0\s+trainable params)"
+        failure,
+        r"(?<!non-)(?<!non)trainable param(?:eter)?s\s*[:=]\s*0(?![\d,.])|(?m:^[^\w\n]{0,8}0 {1,20}trainable params)",
     )
 
 
