@@ -1,6 +1,7 @@
 """The options of `check` that say what to run, and where."""
 
 import sys
+from dataclasses import replace
 from typing import Any
 
 import click
@@ -9,10 +10,15 @@ from ampdoctor.model.errors import InputError
 from ampdoctor.model.gpus import GPUS
 from ampdoctor.model.job import DEFAULT_TIMEOUT, Job
 from ampdoctor.model.plan import Plan
+from ampdoctor.model.recipe import RecipeOptions
 
 JOB_PARAMETERS: list[click.Parameter] = [
-    click.Argument(["target"], type=click.Path(readable=False)),
+    click.Argument(["target"], type=click.Path(readable=False), required=False),
     click.Argument(["arguments"], nargs=-1, metavar="[-- SCRIPT ARGUMENTS]"),
+    click.Option(["--model"], metavar="NAME", help="Train this model, with no script. It overrides a recipe's."),
+    click.Option(["--set"], multiple=True, metavar="KEY=VALUE", help="Set a key of the recipe. Repeat it for more."),
+    click.Option(["--data"], type=click.Path(readable=False), metavar="FILE", help="Train the recipe on this text."),
+    click.Option(["--trust-remote-code"], is_flag=True, help="Let the recipe's model run code that comes with it."),
     click.Option(
         ["--device"],
         type=click.Choice(["auto", "cuda", "cpu"]),
@@ -47,9 +53,14 @@ JOB_PARAMETERS: list[click.Parameter] = [
 def job_from(given: dict[str, Any]) -> Job:
     if given["emulate"] and given["device"] != "auto":
         raise InputError(f"--emulate and --device {given['device']} exclude each other")
-    return Job(
-        target=given["target"],
+    if not given["target"] and not given["model"]:
+        raise InputError("name a script, a notebook or a recipe to check, or a model with --model NAME")
+    job = Job(
+        target=given["target"] or given["model"],
         arguments=given["arguments"],
+        recipe=RecipeOptions(
+            has_file=bool(given["target"]), data=given["data"], trust_remote_code=given["trust_remote_code"]
+        ),
         python=given["python"] or sys.executable,
         timeout=given["timeout"],
         save_trace=given["save_trace"],
@@ -61,3 +72,17 @@ def job_from(given: dict[str, Any]) -> Job:
             reference=not given["no_reference"],
         ),
     )
+    return _with_recipe_flags(job, given)
+
+
+def _with_recipe_flags(job: Job, given: dict[str, Any]) -> Job:
+    if not job.is_recipe:
+        for name in ("model", "set", "data", "trust_remote_code"):
+            if given[name]:
+                flag = f"--{name.replace('_', '-')}"
+                raise InputError(f"{flag} is for recipes, and {job.target} is none. A script's own flags go after `--`")
+        return job
+    if job.arguments:
+        raise InputError(f"a recipe takes no arguments such as `{job.arguments[0]}`; change a key with --set KEY=VALUE")
+    model = ("--model", given["model"]) if given["model"] else ()
+    return replace(job, arguments=(*model, *(word for setting in given["set"] for word in ("--set", setting))))

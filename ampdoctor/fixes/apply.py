@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from ampdoctor.fixes import configs
 from ampdoctor.fixes.documents import is_config
 from ampdoctor.fixes.draft import Draft
+from ampdoctor.fixes.flags import set_flag
 from ampdoctor.fixes.python import calls, moves, statements
 from ampdoctor.fixes.python.sites import Spot
 from ampdoctor.fixes.python.templates import Context
@@ -22,6 +23,7 @@ from ampdoctor.model.intents import (
     UnwrapBlock,
     WrapStatement,
 )
+from ampdoctor.model.recipe import FLAGS_PATH
 
 # Edits that keep the code at their site come first, so that those that replace it still find it.
 _ORDER = [
@@ -53,6 +55,8 @@ def _located(draft: Draft, intent: Intent) -> Callable[[], None]:
     """Finds the intent's sites now, in the text before the fix, and returns the edit for later."""
     match intent:
         case SetConfigKey(path, key, value):
+            if path == FLAGS_PATH:
+                return lambda: set_flag(draft, key, value)
             return lambda: configs.set_key(draft, draft.originals.resolve(path), key, value)
         case SetArgument(at):
             if is_config(recipe := draft.originals.resolve(at.site.path)):

@@ -14,6 +14,7 @@ from ampdoctor.fixes.documents import is_config
 from ampdoctor.fixes.draft import Draft
 from ampdoctor.fixes.errors import NoSafeEdit
 from ampdoctor.fixes.text import LINE_END, Splice
+from ampdoctor.model.loose_json import strict_json
 
 Key = tuple[str, ...]
 MISSING = object()
@@ -35,7 +36,8 @@ def set_key(draft: Draft, path: Path, key: Key, value: object) -> None:
         if not isinstance(section, dict) and (depth == 0 or section not in (MISSING, None)):
             raise NoSafeEdit(f"{'`' + '.'.join(key[:depth]) + '` in ' if depth else ''}{name} is not a mapping of keys")
     if _is_json(path):
-        splice = _json_splice(text.string, json_spans.skip_filler(text.string, 0), key, value)
+        strict = strict_json(text.string)
+        splice = _json_splice(strict, json_spans.skip_filler(strict, 0), key, value)
     else:
         splice = _yaml_splice(text.string, _yaml().compose(text.string), key, value)
     try:
@@ -66,7 +68,7 @@ def _load(draft: Draft, path: Path, text: str) -> object:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            return json.loads(text) if _is_json(path) else _yaml().load(text)
+            return json.loads(strict_json(text)) if _is_json(path) else _yaml().load(text)
     except (ValueError, YAMLError) as error:
         raise NoSafeEdit(f"{name} does not parse: {getattr(error, 'problem', None) or error}") from error
 

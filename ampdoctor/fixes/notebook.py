@@ -7,10 +7,9 @@ import warnings
 
 from ampdoctor.fixes.json_spans import members, skip_filler
 from ampdoctor.fixes.text import LINE_END, line_starts
+from ampdoctor.model.notebook import PYTHON_CELL_MAGICS, cell_magic, line_magics, name_of
 
 CELL_END = "#\N{SYMBOL FOR RECORD SEPARATOR}\n"
-_MAGIC = re.compile(r"\s*(?:[\w.,\s]+=\s*)?(?=[%!])|\s*(?=\?|[\w.]+\?+\s*$)")
-_FOREIGN_CELL = re.compile(r"\s*%%(?!(time|capture|prun)\b)")
 
 
 def cell_sources(document: str) -> list[str]:
@@ -49,25 +48,17 @@ def broken_cells(text: str) -> int:
 
 
 def _mask_cell(cell: str) -> str:
-    lines = re.findall(r"[^\r\n]*(?:\r\n?|\n)", cell)
-    while not _FOREIGN_CELL.match(cell):
-        # Only the parser can tell a magic from a continued line that starts with % or !=.
-        try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                ast.parse("".join(lines))
-            return "".join(lines)
-        except SyntaxError as error:
-            index = min(error.lineno or 1, len(lines)) - 1
-        magic = _MAGIC.match(lines[index])
-        if magic is None:
-            break
-        line = lines[index]
-        lines[index] = magic[0] + "0" + _blank(line[magic.end() + 1 :])
-        while line.rstrip().endswith("\\") and index + 1 < len(lines):
-            index += 1
-            line, lines[index] = lines[index], _blank(lines[index])
-    return _blank(cell)
+    if (opening := cell_magic(cell)) and name_of(opening) not in PYTHON_CELL_MAGICS:
+        return _blank(cell)
+    for start, end in [(magic.start, magic.end) for magic in line_magics(cell)]:
+        cell = cell[:start] + "0" + _blank(cell[start + 1 : end]) + cell[end:]
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            ast.parse(cell)
+    except (SyntaxError, ValueError):
+        return _blank(cell)
+    return cell
 
 
 def _blank(text: str) -> str:

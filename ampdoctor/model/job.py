@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from ampdoctor.model.plan import Plan
-from ampdoctor.model.recipe import RecipeOptions
+from ampdoctor.model.recipe import RECIPE_SUFFIXES, RecipeOptions, check_command
 from ampdoctor.model.trace import Trace
 
 DEFAULT_TIMEOUT = 900.0
@@ -28,8 +28,14 @@ class Job:
     edited: Mapping[str, bytes] = field(default_factory=dict)
     """Files that the run sees with this content, in place of what is on disk."""
 
+    @property
+    def is_recipe(self) -> bool:
+        return not self.launch and (not self.recipe.has_file or self.target.lower().endswith(RECIPE_SUFFIXES))
+
     def command_line(self) -> str:
-        """How the user would run it without ampdoctor."""
+        """How the user would run it without ampdoctor. A recipe has only its check."""
+        if self.is_recipe:
+            return shlex.join(check_command(self.target, self.arguments, self.recipe, self.plan))
         return shlex.join([*(self.launch or ("python", self.target)), *self.arguments])
 
 

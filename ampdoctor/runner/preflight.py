@@ -8,6 +8,8 @@ from dataclasses import replace
 
 from ampdoctor.model.errors import InputError
 from ampdoctor.model.job import Job
+from ampdoctor.runner.commands import read_target
+from ampdoctor.runner.targets.texts import require_file
 
 _DRIVER_FILES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg", "/dev/nvhost-ctrl")
 _VET = """
@@ -27,11 +29,13 @@ print("ok")
 
 def vetted(job: Job) -> Job:
     job = replace(job, python=_find_python(job.python))
-    _vet_file(job.target)
+    is_script = read_target(job) is None
+    if is_script:
+        require_file(job.target)
     # The script's own interpreter judges its syntax.
     try:
         done = subprocess.run(
-            [job.python, "-W", "ignore", "-c", _VET, job.target],
+            [job.python, "-W", "ignore", "-c", _VET, job.target if is_script else os.devnull],
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,
@@ -60,12 +64,3 @@ def _find_python(name: str) -> str:
     if found is None:
         raise InputError(f"--python: {name} is not an executable file")
     return os.path.abspath(found)
-
-
-def _vet_file(path: str) -> None:
-    if os.path.isdir(path):
-        raise InputError(f"{path} is a directory; name the training script in it")
-    if not os.path.exists(path):
-        raise InputError(f"{path}: no such file")
-    if not os.path.isfile(path) or not os.access(path, os.R_OK):
-        raise InputError(f"{path} cannot be read as a file")

@@ -14,6 +14,7 @@ from ampdoctor.rulekit.trace_evaluation import evaluate_trace
 from ampdoctor.workflows.endings import ending_of
 from ampdoctor.workflows.ignoring import sift
 from ampdoctor.workflows.observed import observe
+from ampdoctor.workflows.recipes import in_recipe_terms
 
 
 def judge(job: Job, run: Run, options: Options) -> Report:
@@ -21,7 +22,7 @@ def judge(job: Job, run: Run, options: Options) -> Report:
     ending = ending_of(job, run)
     rules, set_aside = _applicable_rules(job, run)
     evaluation = evaluate_trace(trace, rules)
-    findings, ignored = _reported(trace, rules, evaluation.findings, options)
+    findings, ignored = _reported(job, trace, rules, evaluation.findings, options)
     faulty_rules = [name for name in evaluation.faulty_rules if options.reports(name)]
 
     doubt = (
@@ -73,13 +74,13 @@ def _applicable_rules(job: Job, run: Run) -> tuple[list[Rule], list[NotEvaluated
 
 
 def _reported(
-    trace: Trace, rules: Sequence[Rule], found: Sequence[Finding], options: Options
+    job: Job, trace: Trace, rules: Sequence[Rule], found: Sequence[Finding], options: Options
 ) -> tuple[tuple[Finding, ...], tuple[Ignored, ...]]:
     """An ignored cause takes its symptoms with it. A selected symptom shows, even if its cause is not selected."""
     if options.select:
         selected = evaluate_trace(trace, [rule for rule in rules if rule.name in options.select]).findings
         found = [*selected, *(finding for finding in found if finding.rule not in options.select)]
-    sifted = list(sift(found, trace.sources, options))
+    sifted = list(sift(in_recipe_terms(job, trace, found), trace.sources, options))
     return (
         tuple(each for each in sifted if isinstance(each, Finding)),
         tuple(each for each in sifted if isinstance(each, Ignored)),

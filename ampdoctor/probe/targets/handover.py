@@ -1,0 +1,41 @@
+"""What a target's program takes from the runner, and what it tells the report."""
+
+import functools
+import json
+import linecache
+import os
+import pickle
+import sys
+from pathlib import Path
+from typing import Any, NoReturn
+
+from ampdoctor.model.plan import PLAN_VARIABLE
+from ampdoctor.probe import sites
+from ampdoctor.probe.journal import EventFile, Journal, exit_now
+
+
+def receive() -> Any:
+    """The program's own folder comes off the import path too."""
+    here = os.path.dirname(os.path.realpath(__file__))
+    sys.path[:] = [entry for entry in sys.path if os.path.realpath(entry) != here]
+    return pickle.loads(Path(sys.argv.pop(1)).read_bytes())
+
+
+def changed(text: str) -> None:
+    _journal().changed(text)
+
+
+def cannot_run(text: str) -> NoReturn:
+    _journal().cannot_run(text)
+
+
+def adopt_source(path: str, text: str) -> None:
+    """Code compiled under this path is the user's, and has this text whatever the disk holds."""
+    sites.claim_for_user(path)
+    linecache.cache[path] = (len(text), None, [f"{line}\n" for line in text.split("\n")] if text else [], path)
+
+
+@functools.cache
+def _journal() -> Journal:
+    scratch = json.loads(os.environ[PLAN_VARIABLE])["scratch"]
+    return Journal(EventFile(os.path.join(scratch, "events")), exit_now)

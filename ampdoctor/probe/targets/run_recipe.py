@@ -1,0 +1,97 @@
+"""Trains a recipe's model with transformers' Trainer, until the probe has seen enough."""
+
+import dataclasses
+import functools
+import math
+import os
+import socket
+from typing import Any
+
+from ampdoctor.model.recipe import Recipe, Training
+from ampdoctor.probe.targets import handover, recipe_batches, recipe_model
+from ampdoctor.probe.targets.recipe_lines import call_at
+
+SCHEDULE_STEPS = 1000
+"""The length of the learning-rate schedule. The recipe's own depends on a data set that is not read."""
+_RENAMED = {"activation_checkpointing": "gradient_checkpointing"}
+_RENAMED |= {f"{new}_kwargs": f"{old}_kwargs" for new, old in _RENAMED.items()}
+_ARGUMENTS = """
+    activation_checkpointing activation_checkpointing_kwargs adam_beta1 adam_beta2 adam_epsilon bf16 deepspeed fp16
+    gradient_accumulation_steps gradient_checkpointing gradient_checkpointing_kwargs label_smoothing_factor
+    learning_rate lr_scheduler_kwargs lr_scheduler_type max_grad_norm neftune_noise_alpha optim optim_args
+    optim_target_modules per_device_train_batch_size seed tf32 torch_compile torch_compile_backend torch_compile_mode
+    use_cpu use_liger_kernel warmup_steps weight_decay
+""".split()  # noqa: SIM905
+
+
+def main() -> None:
+    training: Training = handover.receive()
+    recipe = training.recipe
+    for path, text in recipe.sources.items():
+        handover.adopt_source(path, text)
+    for note in recipe.notes:
+        handover.changed(note)
+    try:
+        import transformers
+    except ImportError as error:
+        handover.cannot_run(f"A recipe is trained with transformers, which cannot be imported: {error}")
+
+    if recipe.get("deepspeed"):
+        _act_as_launcher()
+    # The arguments come first, since ZeRO-3 must be known when the model is loaded.
+    arguments = _arguments(recipe, transformers.TrainingArguments)
+    transformers.set_seed(arguments.seed)
+    loaded = recipe_model.load(training)
+    rows = arguments.per_device_train_batch_size * arguments.gradient_accumulation_steps
+    examples = recipe_batches.examples(training, loaded, at_least=rows)
+    collate = functools.partial(recipe_batches.padded, pad_id=loaded.pad_id)
+    trainer = call_at(
+        recipe.site(*_switched_on(recipe, "load_in_4bit", "load_in_8bit")),
+        transformers.Trainer,
+        model=loaded.model,
+        args=arguments,
+        train_dataset=examples,
+        data_collator=collate,
+    )
+    trainer.create_optimizer = functools.partial(
+        call_at, recipe.site("optim", "learning_rate"), trainer.create_optimizer
+    )
+    trainer.train()
+
+
+def _arguments(recipe: Recipe, arguments_class: Any) -> Any:
+    fields = {field.name for field in dataclasses.fields(arguments_class)}
+    given = {name: recipe.get(name) for name in _ARGUMENTS if recipe.get(name) is not None}
+    given = {name if name in fields else _RENAMED.get(name, name): value for name, value in given.items()}
+    if lacking := sorted(given.keys() - fields):
+        handover.changed(f"this version of transformers lacks {', '.join(lacking)}, so that was not used")
+    warmup = given.get("warmup_steps") or recipe.get("warmup_ratio", 0)
+    given.update(
+        output_dir=os.path.join(os.environ["TMPDIR"], "output"),
+        warmup_steps=math.ceil(warmup * SCHEDULE_STEPS if warmup < 1 else warmup),
+        max_steps=SCHEDULE_STEPS + (math.ceil(warmup) if warmup >= 1 else 0),
+        save_strategy="no",
+        report_to=[],
+        disable_tqdm=True,
+        remove_unused_columns=False,
+        label_names=["labels"],
+    )
+    site = recipe.site(*_switched_on(recipe, "fp16", "bf16"), "fp16", "bf16", "deepspeed")
+    return call_at(site, arguments_class, **{name: value for name, value in given.items() if name in fields})
+
+
+def _switched_on(recipe: Recipe, *names: str) -> list[str]:
+    return [name for name in names if recipe.get(name)]
+
+
+def _act_as_launcher() -> None:
+    """Without these variables DeepSpeed looks for MPI."""
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        port = listener.getsockname()[1]
+    os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+    handover.changed("DeepSpeed ran in one process")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Reads the targets that are not scripts: recipes, with their data, and notebooks."""

@@ -1,0 +1,122 @@
+"""Restates findings about a recipe in its own terms: labels on the lines of keys, and fixes that set keys."""
+
+import ast
+import json
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from ampdoctor.model.finding import Finding, Fix, Label
+from ampdoctor.model.intents import Intent, SetArgument, SetConfigKey
+from ampdoctor.model.job import Job
+from ampdoctor.model.recipe import Recipe
+from ampdoctor.model.setup import Setup
+from ampdoctor.model.trace import Trace
+from ampdoctor.rulekit import remedies
+from ampdoctor.rulekit.source_lines import line_at
+from ampdoctor.runner.targets.recipe_keys import ALIASES, USED
+from ampdoctor.runner.targets.recipes import read_recipe
+
+Value = str | int | float | bool
+Changes = dict[tuple[str, ...], Value]
+
+_KEYS_OF_ARGUMENTS = {
+    "eps": ("adam_epsilon",),
+    "lr": ("learning_rate",),
+    "use_reentrant": ("gradient_checkpointing_kwargs", "use_reentrant"),
+    **{name: (name,) for name in USED},
+    **{alias: (name,) for alias, name in ALIASES.items()},
+}
+
+
+def in_recipe_terms(job: Job, trace: Trace, findings: Sequence[Finding]) -> Sequence[Finding]:
+    """The findings of any other target are left as they are."""
+    if not job.is_recipe or not findings:
+        return findings
+    recipe = read_recipe(job)
+    return [
+        replace(
+            finding,
+            labels=_on_key_lines(recipe, trace, finding.labels),
+            fixes=_distinct(_as_keys(recipe, trace.setup, fix) for fix in finding.fixes),
+        )
+        for finding in findings
+    ]
+
+
+def _on_key_lines(recipe: Recipe, trace: Trace, labels: Sequence[Label]) -> tuple[Label, ...]:
+    moved = []
+    for label in labels or [Label(recipe.site(), "with this model")]:
+        entry = recipe.entries.get(_KEYS_OF_ARGUMENTS.get(label.argument, ("",))[0])
+        moved.append(replace(label, site=entry.site) if entry else label)
+    return tuple(dict.fromkeys(replace(label, code=line_at(trace, label.site)) for label in moved))
+
+
+def _as_keys(recipe: Recipe, setup: Setup, fix: Fix) -> Fix:
+    if fix.title == remedies.upcast_trainable(setup).title:
+        # No key widens the trainable parameters alone.
+        fix = replace(fix, title=remedies.load_in_fp32(setup).title, intents=())
+    elsewhere = tuple(each for each in fix.intents if isinstance(each, SetConfigKey))
+    wanted = _equivalents(recipe, setup).get(fix.title) or _keys_for(recipe, fix.intents)
+    if wanted is None:
+        return replace(fix, intents=())
+    # TRL turns bf16 on when fp16 is off.
+    if wanted.get(("fp16",)) is False and "bf16" in recipe.defaults:
+        wanted = {("bf16",): False, **wanted}
+    intents = [_intent(recipe, key, value) for key, value in wanted.items()]
+    if not intents:
+        return fix
+    listed = " and ".join(f"`{'.'.join(each.key)}: {json.dumps(each.value).strip(chr(34))}`" for each in intents)
+    return replace(fix, detail=fix.detail if elsewhere else f"Set {listed}.", intents=(*intents, *elsewhere))
+
+
+def _equivalents(recipe: Recipe, setup: Setup) -> dict[str, Changes]:
+    """For the shared remedies that add Python to a script, the keys that do the same."""
+    adapters: Changes = {("use_peft",): True}
+    if not recipe.get("lora_target_modules"):
+        adapters["lora_target_modules",] = "all-linear"
+    return {
+        remedies.load_in_fp32(setup).title: {("dtype",): "float32"},
+        remedies.train_adapters(setup).title: adapters,
+        remedies.leave_8bit().title: {("load_in_8bit",): False, ("load_in_4bit",): True},
+    }
+
+
+def _keys_for(recipe: Recipe, intents: Iterable[Intent]) -> Changes | None:
+    """None if a part of the fix is code."""
+    changes: Changes = {}
+    for intent in (each for each in intents if not isinstance(each, SetConfigKey)):
+        if not isinstance(intent, SetArgument) or intent.name not in _KEYS_OF_ARGUMENTS:
+            return None
+        key, value = _KEYS_OF_ARGUMENTS[intent.name], _setting(intent.value)
+        # TRL has no key for the compute dtype, and uses that of the weights.
+        if key == ("bnb_4bit_compute_dtype",) and key[0] not in recipe.entries:
+            key = ("dtype",)
+        if isinstance(value, dict):
+            changes.update({(*key, name): each for name, each in value.items()})
+        elif isinstance(value, Value):
+            changes[key] = value
+        else:
+            return None
+    return changes
+
+
+def _setting(code: str) -> object:
+    try:
+        return code.removeprefix("torch.") if code.startswith("torch.") else ast.literal_eval(code)
+    except (ValueError, SyntaxError):
+        return None
+
+
+def _intent(recipe: Recipe, key: tuple[str, ...], value: Value) -> SetConfigKey:
+    """A key is changed where it is set and as it is spelt there."""
+    entry = recipe.entries.get(key[0])
+    if entry is None:
+        return SetConfigKey(recipe.home, key, value)
+    return SetConfigKey(entry.site.path, (*entry.key, *key[1:]), value)
+
+
+def _distinct(fixes: Iterable[Fix]) -> tuple[Fix, ...]:
+    kept: dict[object, Fix] = {}
+    for fix in fixes:
+        kept.setdefault(frozenset(fix.intents) or fix.title, fix)
+    return tuple(kept.values())
