@@ -1,5 +1,6 @@
 """The emulated GPU. Importing this package does not import torch."""
 
+import os
 from types import ModuleType
 
 from ampdoctor.model.gpus import Gpu
@@ -16,6 +17,8 @@ def install(gpu: Gpu, *, listener: Listener) -> None:
     """Make this process see `gpu`, from the moment that it imports torch."""
     global _emulating
     _emulating = True
+    # Huge pages for large tensors. Without them, faulting in each fp32 copy of a weight costs more than using it.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
     def emulate(torch: object) -> None:
         from ampdoctor.probe.emulate import (

@@ -154,6 +154,10 @@ def _save_and_load_on_gpu() -> None:
         place_storage(storage, gpu)
         return storage
 
+    def copy_to_gpu(storage: Any, device: object = None, non_blocking: bool = False) -> Any:
+        return restore(storage.clone(), str(gpu_named(device) or current_gpu()))
+
+    replace(torch.UntypedStorage, "cuda", copy_to_gpu)
     entry = (0, tag, restore)
     torch.serialization.register_package(*entry)
     on_undo(lambda: torch.serialization._package_registry.remove(entry))
@@ -182,6 +186,9 @@ def install(gpu: Gpu, listener: Listener) -> None:
             replace(owner, name, _in_place_of(getattr(owner, name, None), _returning(value)))
     for name in ("Event", "Generator", "Stream"):
         replace(torch, name, getattr(cuda_objects, name))
+    if bases := sys.modules.get("torch._streambase"):  # before torch 2.6, dynamo checks for these
+        bases._EventBase.register(cuda_objects.Event)
+        bases._StreamBase.register(cuda_objects.Stream)
     replace(torch.version, "cuda", torch.version.cuda or _CUDA_VERSION)
     _save_and_load_on_gpu()
 

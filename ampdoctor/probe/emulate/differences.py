@@ -40,11 +40,6 @@ def _norm(input: Tensor, *rest: Any) -> None:
         raise RuntimeError(f"expected scalar type {_SCALAR_TYPE[input.dtype]} but found {_SCALAR_TYPE[found]}")
 
 
-def _mse_backward(_grad: Tensor, input: Tensor, target: Tensor, *_: Any) -> None:
-    if (found := _mixed(input, target)) and {input.dtype, found} & set(HALVES):
-        raise RuntimeError(f"Found dtype {_SCALAR_TYPE[found]} but expected {_SCALAR_TYPE[input.dtype]}")
-
-
 def _mm(left: Tensor, right: Tensor) -> None:
     if found := _mixed(left, right):
         got = f"{_C_TYPE[left.dtype]} != {_C_TYPE[found]}"
@@ -87,8 +82,7 @@ DIFFERENCES = [
     Difference(ops=("_amp_foreach_non_finite_check_and_unscale_",), refuse=_unscale, source="pytorch/pytorch#127176"),
     Difference(ops=("native_layer_norm",), refuse=_norm, source="pytorch/pytorch#135969"),
     Difference(ops=("native_group_norm",), refuse=_norm, source="aten/src/ATen/native/cuda/group_norm_kernel.cu"),
-    Difference(ops=("mse_loss_backward",), refuse=_mse_backward, source="Stability-AI/stable-audio-tools#198"),
-    Difference(ops=("mm.default",), refuse=_mm, source="aten/src/ATen/native/cuda/Blas.cpp"),
+    Difference(ops=("mm.default",), refuse=_mm, source="potamides/AutomaTikZ#8"),
     Difference(ops=("convolution",), refuse=_convolution, source="deepspeedai/DeepSpeed#550"),
     *(Difference(ops=(op,), refuse=_no_half(op), source=_OPINFO) for op in ("angle", "histc", "igamma", "igammac")),
     Difference(ops=("_fft_r2c",), refuse=_real_fft, accepts=(torch.float16,), source="pytorch/pytorch#74857"),

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ampdoctor.probe.emulate import large_weights
 from ampdoctor.probe.emulate.autocast_policy import RECURRENT
 from ampdoctor.probe.emulate.differences import DIFFERENCES, HALVES, refuse_half_fft
 from ampdoctor.probe.emulate.placement import in_gpu_call, tensors_in
@@ -42,6 +43,12 @@ def _in_float32(dtypes: tuple[torch.dtype, ...], kernel: Kernel, *args: Any, **k
     if len(floating) != 1 or (dtype := floating.pop()) not in dtypes:
         return kernel(*args, **kwargs)
     return map_tensors(functools.partial(_narrow, dtype), kernel(*map_tensors(_widen, args), **kwargs))
+
+
+def _mm(kernel: Kernel, left: Tensor, right: Tensor) -> Any:
+    if large_weights.is_large_half_product(left, right):
+        return large_weights.mm(kernel, left, right)
+    return _in_float32(HALVES, kernel, left, right)
 
 
 def _rrelu(kernel: Kernel, input: Tensor, noise: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -90,8 +97,9 @@ def _checked(refuse: Kernel | None, compute: Kernel, kernel: Kernel, *args: Any,
 def install() -> None:
     refusals = {name: row.refuse for row in DIFFERENCES for name in row.ops}
     widened = {name: row.accepts for row in DIFFERENCES for name in row.ops} | dict.fromkeys(_SLOW_IN_HALF, HALVES)
+    special: dict[str, Kernel] = {"mm.default": _mm, "rrelu_with_noise": _rrelu}
     for name, dtypes in widened.items():
-        compute: Kernel = _rrelu if name == "rrelu_with_noise" else functools.partial(_in_float32, dtypes)
+        compute = special.get(name) or functools.partial(_in_float32, dtypes)
         for op in overloads(name):
             around_kernel(op, functools.partial(_checked, refusals.get(name), compute))
     for op in (*overloads(_ATTENTION), *overloads(f"{_ATTENTION}_backward")):

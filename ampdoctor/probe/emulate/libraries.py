@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ampdoctor.model.gpus import Gpu
+from ampdoctor.probe.emulate import large_weights
 from ampdoctor.probe.emulate.listener import Listener
 from ampdoctor.probe.emulate.registry import around_kernel
 from ampdoctor.probe.imports import when_imported
@@ -39,6 +40,8 @@ def _bitsandbytes(bnb: Any, listener: Listener) -> None:
         around_kernel(torch.ops.bitsandbytes.int8_vectorwise_quant.default, _quantize_rows)
     else:
         replace(bnb.functional, "double_quant", too_old)
+
+    around_kernel(torch.ops.aten.bucketize.Tensor, large_weights.bucketize)
 
     # Paged state is ordinary state that the driver may move to the host.
     @wrap(bnb.optim.optimizer.Optimizer8bit, "get_state_buffer")

@@ -24,7 +24,10 @@ _HOST_LIMIT = re.compile(
     r"with arguments from the '\w*CPU' backend|not implemented for 'ComplexHalf'|could not create a primitive"
     r"|must be (a CUDA tensor|on CUDA)|not (compiled|implemented) (for|with|on) CPU"
 )
-_MISSING_KERNEL = re.compile(r'^("\w+)_cpu(\w*" not implemented for)')
+_NO_HALF_KERNEL = re.compile(r"""^"(\w+)" not implemented for '(Half|BFloat16)'""")
+# The table of differences is complete for this torch. An older one lacks more half kernels on the CPU.
+_TABLE_IS_COMPLETE = torch.__version__ >= "2.13"
+_ALSO_MISSING_ON_CUDA = re.compile("cuda|cdist|cholesky|ctc_loss|eig|geqrf|lu_|pdist|solve|svd")
 
 
 class _Devices(TorchFunctionMode):
@@ -43,10 +46,14 @@ class _Devices(TorchFunctionMode):
     def _reword(self, error: RuntimeError, name: str) -> None:
         """An error from a GPU call must not read as the CPU's."""
         message = str(error)
-        if _HOST_LIMIT.search(message):
-            self._listener.cannot_run(f"`{name}` needs a kernel that only CUDA has: {message.split('. ')[0]}")
-        if _MISSING_KERNEL.match(message):
-            error.args = (_MISSING_KERNEL.sub(r"\1_cuda\2", message),)
+        missing = _NO_HALF_KERNEL.match(message)
+        unknown = missing and not (_TABLE_IS_COMPLETE or _ALSO_MISSING_ON_CUDA.search(missing[1]))
+        if unknown or _HOST_LIMIT.search(message):
+            self._listener.cannot_run(
+                f"`{name}` cannot be emulated, as the CPU lacks its kernel: {message.split('. ')[0]}"
+            )
+        if missing:
+            error.args = (message.replace("_cpu", "_cuda", 1),)
 
 
 def _out_of_mode(func: Func, *args: Any) -> Any:

@@ -84,6 +84,7 @@ def test_a_checkpoint_remembers_its_device(tmp_path):
 
     assert reloaded(torch.ones(2).cuda()) == reloaded(torch.ones(2), map_location="cuda") == "cuda"
     assert reloaded(torch.ones(2)) == reloaded(torch.ones(2).cuda(), map_location="cpu") == "cpu"
+    assert reloaded(torch.ones(2), map_location=lambda storage, _: storage.cuda(0)) == "cuda"
 
     from safetensors.torch import load_file, save_file
 

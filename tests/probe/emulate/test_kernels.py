@@ -27,7 +27,6 @@ ONLY_CUDA_REFUSES = {
     "unscale_cuda\" not implemented for 'BFloat16'": unscale_bf16,
     "type Half but found Float": lambda d: nn.LayerNorm(4, device=d)(half(2, 4, device=d)),
     "type BFloat16 but found Float": lambda d: nn.GroupNorm(2, 4).to(d)(half(2, 4, dtype=torch.bfloat16, device=d)),
-    "Found dtype Float but expected Half": lambda d: F.mse_loss(half(2, device=d), single(2, device=d)).backward(),
     "angle_cuda": lambda d: half(2, device=d).angle(),
     "invalid dtype for bias": lambda d: F.scaled_dot_product_attention(
         *[half(1, 1, 4, 8, device=d)] * 3, torch.zeros(4, 4, device=d)
@@ -93,6 +92,13 @@ def test_half_products_are_fp32_products_rounded_once(dtype):
         (out.sum() + expected.sum()).backward()
         assert torch.equal(out, expected.to(dtype))
         torch.testing.assert_close(operands[0].grad, wide[0].grad.to(dtype), atol=0.05, rtol=0.05)
+
+
+@pytest.mark.parametrize("transposed", [True, False])
+def test_a_product_with_a_large_weight_is_the_same_product(transposed):
+    x, weight = half(3, 2100).detach(), torch.randn(2100, 2100, device="cuda").half()
+    weight = weight.T if transposed else weight
+    torch.testing.assert_close(x @ weight, (x.float() @ weight.float()).half(), atol=1e-3, rtol=1e-3)
 
 
 def test_a_half_product_still_overflows():

@@ -78,6 +78,14 @@ def test_a_paged_optimizer_steps_a_large_weight():
     torch.testing.assert_close(weight, torch.full_like(weight, -0.1))
 
 
+def test_a_large_weight_quantizes_as_its_halves_do():
+    from bitsandbytes.functional import quantize_4bit
+
+    weight = torch.randn(2112, 2048, device="cuda")
+    whole, *halves = (quantize_4bit(part, quant_type="nf4")[0] for part in (weight, *weight.chunk(2)))
+    assert torch.equal(whole, torch.cat(halves))
+
+
 def test_int8_rows_of_small_fp16_values_keep_their_scale():
     import bitsandbytes
 
