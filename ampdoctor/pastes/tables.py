@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterator
 
 NUMBER = r"[-+]?(?:\d{1,40}(?:\.\d{0,40})?(?:e[-+]?\d{1,3})?|nan(?![a-z])|inf(?:inity)?(?![a-z]))"
-_BETWEEN_CELLS = r"[\s|,;]+"
+_DELIMITERS = "\t|;,"
+_COUNTERS = ("step", "epoch", "iter", "global_step")
 
 
 def with_rows_restored(text: str) -> str:
@@ -29,23 +30,35 @@ def _rows(table: re.Match[str]) -> str:
 def table_cells(text: str) -> Iterator[tuple[int, str, float]]:
     """Each number in a table: where its row ends, its column's name, and its value."""
     columns: list[str] = []
-    at = 0
+    delimiter, at = "", 0
     for line in text.split("\n"):
         at += len(line) + 1
-        if "loss" in line and (heading := _columns(line)):
-            columns = heading
+        if "loss" in line and (heading := _heading(line)):
+            columns, delimiter = heading
         elif columns and line.strip(" \t|-:"):
-            cells = re.split(_BETWEEN_CELLS, line.replace("no log", "-").strip(" \t|"))
-            if len(cells) < 2 or not re.fullmatch(r"[\d./]+", cells[0]):
+            cells = _cells(line.replace("no log", "-"), delimiter)
+            is_delimited = bool(delimiter) and len(cells) == len(columns)
+            if not is_delimited and (len(cells) < 2 or not re.fullmatch(r"[\d./]+", cells[0])):
                 columns = []
             for column, cell in zip(columns, cells, strict=False):
-                if re.fullmatch(NUMBER, cell):
-                    yield at, column, float(cell)
+                if re.fullmatch(NUMBER, number := cell.replace(",", ".")):
+                    yield at, column, float(number)
 
 
-def _columns(line: str) -> list[str]:
-    if len(line) > 400 or not line.lstrip(" \t|").startswith(("step", "epoch", "iter")):
-        return []
+def _heading(line: str) -> tuple[list[str], str] | None:
+    """The columns' names and the delimiter, which is empty for spaces."""
+    if len(line) > 400 or any(mark in line for mark in ":=()"):
+        return None
     line = re.sub(r"(training|train|validation|eval|val|grad) (loss|norm)", r"\1_\2", line)
-    names = re.split(_BETWEEN_CELLS, line.strip(" \t|"))
-    return [] if any(re.fullmatch(NUMBER, name) or ":" in name or "=" in name for name in names) else names
+    delimiter = next((delimiter for delimiter in _DELIMITERS if delimiter in line), "")
+    names = _cells(line, delimiter)
+    has_counter = any(name.startswith(_COUNTERS) for name in (names if delimiter else names[:1]))
+    if not has_counter or any(re.fullmatch(NUMBER, name) for name in names):
+        return None
+    return names, delimiter
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    """A delimiter keeps empty cells in their place, as in a logger's CSV file."""
+    cells = line.split(delimiter) if delimiter and delimiter in line else line.split()
+    return [cell.strip(' "') for cell in cells]

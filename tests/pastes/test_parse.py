@@ -91,6 +91,21 @@ def test_the_setup(text, field, value):
     assert getattr(parse(text).setup, field) == value
 
 
+@pytest.mark.parametrize(
+    "table",
+    [
+        "epoch,step,train_loss,val_loss\n0,1,2.5,\n0,1,,1.5",
+        '"val_loss","train_loss","step"\n"nats","nats",""\n"1.5","2.5","1"',
+        "step;train_loss;val_loss\n1;2,5;1,5",
+        "| Step | Training Loss | Validation Loss |\n|:--|--|--|\n| 1 | 2.5 | 1.5 |",
+        "Step\tTraining Loss\tValidation Loss\n1\tNo log\t1.5\n2\t2.5\t\nThat was 3 runs ago",
+    ],
+)
+def test_a_tables_cells_stay_in_their_columns(table):
+    log = parse(table).log
+    assert (log.loss, log.eval_loss) == ((2.5,), (1.5,))
+
+
 @settings(max_examples=400, derandomize=True, deadline=None, database=None)
 @given(st.lists(st.sampled_from(FRAGMENTS) | st.text(max_size=8), max_size=30).map("".join))
 def test_arbitrary_text_gets_an_answer(text):
