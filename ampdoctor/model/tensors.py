@@ -111,6 +111,7 @@ class FailedOp:
     node: str = ""
     custom_forward: Site | None = None
     """The first line of `forward`, when a custom autograd Function failed in backward."""
+    custom_backward: Site | None = None
     autocast: str | None = None
     forward_autocast: str | None = None
     operands: tuple[Operand, ...] = ()

@@ -115,7 +115,7 @@ class Trace:
             quantization = "8bit" if quantized[0].dtype == "int8" else "4bit"
         return Setup(
             framework=request.framework if request else "loop",
-            precision=(request and request.precision) or (own_region and own_region.dtype),
+            precision=(request.precision if request else None) or (own_region.dtype if own_region else None),
             quantization=quantization,
             adapters=any(milestone.kind.startswith("adapters") for milestone in self.milestones),
             gpu=self.environment.gpu,

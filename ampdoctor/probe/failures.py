@@ -42,6 +42,7 @@ class Failures:
             forward_autocast=dtype_name(autocast) if autocast and phase == "backward" else None,
             node=node.name() if node is not None else "",
             custom_forward=sites.definition_of(function.forward) if function else None,
+            custom_backward=sites.definition_of(function.backward) if function else None,
             operands=self._operands([(name, tensor) for name, value in named for tensor in tensors_in([value])]),
             scalars=tuple(float(value) for _, value in named if type(value) in (int, float)),
         )

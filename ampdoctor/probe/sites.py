@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+import linecache
 import os
 import sys
 from collections.abc import Iterator
@@ -85,11 +86,13 @@ def site_in(code: CodeType, instruction: int, line: int) -> Site:
 
 
 def definition_of(function: object) -> Site | None:
-    """The `def` of one of the user's functions, or its first decorator."""
+    """The `def` of one of the user's functions."""
     code = getattr(inspect.unwrap(function), "__code__", None) if callable(function) else None
     if code is None or owner_of_file(code.co_filename, getattr(function, "__module__", "")) != USER:
         return None
-    return Site(path=absolute(code.co_filename), line=code.co_firstlineno)
+    from_first_decorator = linecache.getlines(code.co_filename)[code.co_firstlineno - 1 :]
+    offset = next((n for n, line in enumerate(from_first_decorator) if f"def {code.co_name}" in line), 0)
+    return Site(path=absolute(code.co_filename), line=code.co_firstlineno + offset)
 
 
 def absolute(path: str) -> str:

@@ -1,6 +1,7 @@
 """One finding, as text and as JSON."""
 
 import os
+import re
 from itertools import groupby
 from typing import Any
 
@@ -9,6 +10,8 @@ from ampdoctor.report.styled import Line, paragraph
 
 SEVERITY_STYLES = {Severity.ERROR: "bold red", Severity.WARNING: "bold yellow", Severity.NOTE: "bold cyan"}
 _STATUS_STYLES = {FixStatus.VERIFIED: "green", FixStatus.REJECTED: "red", FixStatus.UNTRIED: "dim"}
+_DIFF_STYLES = {"+": "green", "-": "red", " ": "dim"}
+_FILE_HEADER = re.compile(r"^--- .*\n\+\+\+ .*\n", re.MULTILINE)
 
 
 def finding_json(finding: Finding) -> dict[str, Any]:
@@ -109,14 +112,17 @@ def _fix_lines(fix: Fix, width: int, *, is_first: bool, in_brief: bool) -> list[
 
 
 def diff_lines(diff: str) -> list[Line]:
-    """Only the lines that change. The labels above them give the place."""
-    lines: list[Line] = []
-    rows = diff.replace("\r\n", "\n").split("\n")
-    for row, following in zip(rows, [*rows[1:], ""], strict=True):
-        is_header = row.startswith("+++ ") or (row.startswith("--- ") and following.startswith("+++ "))
-        if row[:1] in ("+", "-") and not is_header:
-            lines.append([(f"{row[0]} {row[1:]}", "green" if row[0] == "+" else "red")])
-    return lines
+    """The lines that change. Added lines that replace nothing get the line on either side, to show their place."""
+    rows = _FILE_HEADER.sub("", diff.replace("\r\n", "\n")).split("\n")
+    runs = [list(run) for _, run in groupby(rows, key=lambda row: row[:1] in ("+", "-"))]
+    shown: list[str] = []
+    for before, run, after in zip([[""], *runs], runs, [*runs[1:], [""]], strict=False):
+        if run[0].startswith("+"):
+            above = [] if shown and shown[-1] is before[-1] else before[-1:]
+            shown += [row for row in (*above, *run, after[0]) if row[:1] == "+" or (row[:1] == " " and row.strip())]
+        elif run[0].startswith("-"):
+            shown += run
+    return [[(f"{row[0]} {row[1:]}", _DIFF_STYLES[row[0]])] for row in shown]
 
 
 def _clipped(text: str, width: int) -> str:

@@ -22,36 +22,36 @@ def set_argument(
     aliases: tuple[str, ...] = (),
     position: int | None = None,
 ) -> Intent | None:
-    return site and intents.SetArgument(CallAt(site, of), name, value, aliases, position)
+    return intents.SetArgument(CallAt(site, of), name, value, aliases, position) if site else None
 
 
 def rewrite(site: Site | None, template: str, *, of: tuple[str, ...]) -> Intent | None:
-    return site and intents.RewriteCall(CallAt(site, of), template)
+    return intents.RewriteCall(CallAt(site, of), template) if site else None
 
 
 def insert_after(site: Site | None, template: str, *imports: str) -> Intent | None:
-    return site and intents.InsertStatements(site, template, imports=imports)
+    return intents.InsertStatements(site, template, imports=imports) if site else None
 
 
 def insert_before(site: Site | None, template: str) -> Intent | None:
-    return site and intents.InsertStatements(site, template, before=True)
+    return intents.InsertStatements(site, template, before=True) if site else None
 
 
 def remove(site: Site | None, *, of: tuple[str, ...]) -> Intent | None:
-    return site and intents.RemoveStatement(CallAt(site, of))
+    return intents.RemoveStatement(CallAt(site, of)) if site else None
 
 
 def move(site: Site | None, *, after: Site | None) -> Intent | None:
-    return site and after and intents.MoveStatement(site, after)
+    return intents.MoveStatement(site, after) if site and after else None
 
 
 def wrap(site: Site | None, context: str) -> Intent | None:
-    return site and intents.WrapStatement(site, context)
+    return intents.WrapStatement(site, context) if site else None
 
 
 def unwrap(site: Site | None) -> Intent | None:
-    return site and intents.UnwrapBlock(site)
+    return intents.UnwrapBlock(site) if site else None
 
 
 def decorate(site: Site | None, decorator: str) -> Intent | None:
-    return site and intents.AddDecorator(site, decorator)
+    return intents.AddDecorator(site, decorator) if site else None

@@ -3,16 +3,26 @@
 from collections.abc import Iterable, Sequence
 
 from ampdoctor.model.finding import Label
-from ampdoctor.model.tensors import FirstNonFinite, Op, Operand, Origin, Parameter
+from ampdoctor.model.tensors import HALF_DTYPES, FirstNonFinite, Op, Operand, Origin, Parameter
 from ampdoctor.model.trace import Trace
 from ampdoctor.rulekit import seen
 from ampdoctor.rulekit.phrases import figure, listed, short_dtype
 from ampdoctor.rulekit.source_lines import lines_matching
 
+NONE = Label(None, "")
+
+
+def one_for_each_line(*wanted: Label) -> tuple[Label, ...]:
+    by_line: dict[tuple[str, int], Label] = {}
+    for label in wanted:
+        if label.site:
+            by_line.setdefault((label.site.path, label.site.line), label)
+    return tuple(by_line.values())
+
 
 def origin(source: Origin | None, dtype: str, subject: str, *, plural: bool = False) -> Label:
     if source is None:
-        return Label(None, "")
+        return NONE
     short = short_dtype(dtype)
     be, s = ("are", "") if plural else ("is", "s")
     if source.how == "checkpoint":
@@ -47,7 +57,17 @@ def mode(trace: Trace) -> Label:
         return Label(request.site, f"{short_dtype(request.precision)} is chosen here", request.argument)
     if region := next((each for each in trace.autocasts if each.asked), None):
         return Label(region.site, f"{short_dtype(region.dtype)} autocast is switched on here")
-    return Label(None, "")
+    return NONE
+
+
+def half_source(trace: Trace, dtype: str | None = None) -> Label:
+    """Why the model computes in 16 bits: the mode, or else its weights."""
+    chosen = mode(trace)
+    if chosen.site and dtype in (None, trace.setup.precision):
+        return chosen
+    stored = [each for each in trace.parameters if each.dtype in ((dtype,) if dtype else HALF_DTYPES)]
+    groups = seen.by_origin(stored)
+    return origin(groups[0][0], groups[0][1][0].dtype, "the weights", plural=True) if groups else chosen
 
 
 def scaling(trace: Trace) -> Label:

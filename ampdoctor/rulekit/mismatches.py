@@ -1,10 +1,11 @@
 """Sorts a crash on mixed dtypes into the kinds that have rules."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from ampdoctor.model.finding import Label
+from ampdoctor.model.finding import Finding, Fix
 from ampdoctor.model.tensors import FailedOp, Operand
 from ampdoctor.model.trace import Trace
 from ampdoctor.rulekit import labels
@@ -33,10 +34,19 @@ class Mismatch:
     def place(self) -> str:
         return self.op.module or (f"`{self.op.name}`" if self.op.name else "one operation")
 
-    def origin_labels(self) -> list[Label]:
-        if self.second.is_parameter and not self.first.is_parameter:
-            return [labels.operand(self.first, "the input"), labels.operand(self.second, "the weight")]
-        return [labels.operand(self.first), labels.operand(self.second)]
+    @property
+    def half(self) -> str:
+        return "float16" if "float16" in (self.first.dtype, self.second.dtype) else "bfloat16"
+
+    def finding(self, trace: Trace, message: str, fixes: Sequence[Fix]) -> Finding:
+        """It names both operands, and where each got its dtype."""
+        weighted = self.second.is_parameter and not self.first.is_parameter
+        origins = (
+            labels.operand(self.first, "the input" if weighted else ""),
+            labels.operand(self.second, "the weight" if weighted else ""),
+        )
+        marks = (*origins, labels.failure(trace))
+        return Finding(message, labels=marks, evidence=(self.evidence(),), fixes=tuple(fixes), explains_crash=True)
 
     def evidence(self) -> str:
         operands = [each for each in self.op.operands if _is_float(each)][:4]

@@ -15,6 +15,11 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def counted_are(number: int, noun: str) -> str:
+    """Zero stands for a number that is not known."""
+    return f"{counted(number, noun)} {'is' if number == 1 else 'are'}" if number else f"some {noun}s are"
+
+
 def figure(value: float) -> str:
     return f"{value:,.0f}" if 100 <= abs(value) < 1e9 else f"{value:.3g}"
 

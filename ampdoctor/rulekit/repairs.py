@@ -9,7 +9,7 @@ from ampdoctor.model.site import Site
 from ampdoctor.model.tensors import HALF_DTYPES, Origin, Parameter
 from ampdoctor.model.trace import Trace
 from ampdoctor.rulekit import edits, remedies, seen
-from ampdoctor.rulekit.source_lines import assigned_name, call_at, callee_of, calls_on_line
+from ampdoctor.rulekit.source_lines import assigned_name, assignment_at, call_at, callee_of, calls_on_line, site_of_node
 
 _UPCAST = (
     "for parameter in {parameters}:\n    if parameter.requires_grad:\n        parameter.data = parameter.data.float()"
@@ -92,7 +92,9 @@ def train_adapters(trace: Trace) -> Fix:
         f'$target = get_peft_model($target, LoraConfig(target_modules="all-linear"{task}))'
     )
     imports = "from peft import LoraConfig, get_peft_model, prepare_model_for_kbit_training"
-    return edits.edited(remedies.train_adapters(trace.setup), edits.insert_after(load and load.site, code, imports))
+    return edits.edited(
+        remedies.train_adapters(trace.setup), edits.insert_after(load.site if load else None, code, imports)
+    )
 
 
 def fp32_master_weights(trace: Trace, parameters: Sequence[Parameter]) -> tuple[Fix, ...]:
@@ -111,21 +113,27 @@ def fp32_master_weights(trace: Trace, parameters: Sequence[Parameter]) -> tuple[
     return at_source, upcast_trainable(trace)
 
 
-def ask_for(trace: Trace, dtype: str | None) -> list[Intent | None]:
-    """Change the mixed precision that the script asks for. None switches it off."""
+def tell_framework(trace: Trace, dtype: str | None) -> list[Intent | None]:
     request = trace.request
     flag = {"float16": "fp16", "bfloat16": "bf16"}.get(dtype or "")
-    regions = list(dict.fromkeys(each.site for each in trace.autocasts if each.direct and each.asked))
-    if request and request.framework in ("trainer", "trl") and (request.precision or not regions):
+    if request and request.framework in ("trainer", "trl"):
         changed = [name for name in ("fp16", "bf16") if bool(request.settings.get(name)) != (name == flag)]
         # TRL turns bf16 on when fp16 is off.
         changed += ["bf16"] if request.framework == "trl" and not flag and "bf16" not in changed else []
         return [edits.set_argument(request.site, name, str(name == flag)) for name in changed]
-    if request and request.framework == "accelerate" and (request.precision or not regions):
+    if request and request.framework == "accelerate":
         return [edits.set_argument(request.site, "mixed_precision", f'"{flag or "no"}"')]
     if request and request.framework == "lightning":
         value = f"{flag.removeprefix('fp')}-mixed" if flag else "32-true"
         return [edits.set_argument(request.site, "precision", f'"{value}"')]
+    return [None]
+
+
+def ask_for(trace: Trace, dtype: str | None) -> list[Intent | None]:
+    """Change the mixed precision that the script asks for. None switches it off."""
+    regions = list(dict.fromkeys(each.site for each in trace.autocasts if each.direct and each.asked))
+    if trace.request and (trace.request.precision or not regions):
+        return tell_framework(trace, dtype)
     if not regions:
         return [None]
     wanted = [
@@ -179,6 +187,20 @@ def cast_argument(trace: Trace, site: Site | None, position: int, cast: str) -> 
     if call is None or len(call.args) <= position or any(isinstance(each, ast.Starred) for each in call.args):
         return None
     return edits.set_argument(site, "input", f"$value{cast}", position=position)
+
+
+def cast_assigned_value(trace: Trace, site: Site | None) -> Intent | None:
+    """For `destination[index] = source`."""
+    statement = assignment_at(trace, site)
+    target = statement.targets[0] if isinstance(statement, ast.Assign) else None
+    if site is None or not isinstance(statement, ast.Assign) or not isinstance(target, ast.Subscript):
+        return None
+    cast = f".to({ast.unparse(target.value)}.dtype)"
+    if isinstance(statement.value, ast.Call | ast.BinOp):
+        return edits.rewrite(site_of_node(site.path, statement.value), f"$call{cast}", of=())
+    if isinstance(statement.value, ast.Name):
+        return edits.insert_before(site, f"{statement.value.id} = {statement.value.id}{cast}")
+    return None
 
 
 def compute_in_fp32(trace: Trace, what: str, site: Site | None, *, under_autocast: bool) -> Fix:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from ampdoctor.model.explanation import Lead
 from ampdoctor.model.failure import Failure
@@ -45,6 +45,8 @@ class Rule:
     """Rules whose findings are only symptoms of this one."""
     avoid: tuple[str, ...] = ()
     """Popular advice that makes it worse, and why."""
+    needs: tuple[Literal["backward", "ops", "replay", "values"], ...] = ()
+    """What a run must have had for the rule to be evaluated. `values` means the model's real weights."""
     family: str = ""
     trace_checks: list[TraceCheck] = field(default_factory=list)
     error_checks: list[tuple[tuple[str, ...], PasteCheck]] = field(default_factory=list)

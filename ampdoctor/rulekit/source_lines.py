@@ -55,13 +55,16 @@ def argument_site(trace: Trace, site: Site, name: str) -> Site:
     return site
 
 
+def assignment_at(trace: Trace, site: Site | None) -> ast.Assign | ast.AnnAssign | None:
+    nodes = _nodes(trace.sources.get(site.path, "")) if site else ()
+    assignments = (node for node in nodes if isinstance(node, ast.Assign | ast.AnnAssign))
+    return next((node for node in assignments if site and _covers(node, site.line)), None)
+
+
 def assigned_name(trace: Trace, site: Site | None) -> str:
-    """What the statement at the site assigns to."""
-    for node in _nodes(trace.sources.get(site.path, "")) if site else ():
-        if site and isinstance(node, ast.Assign | ast.AnnAssign) and _covers(node, site.line):
-            target = node.targets[0] if isinstance(node, ast.Assign) else node.target
-            return ast.unparse(target) if isinstance(target, ast.Name | ast.Attribute) else ""
-    return ""
+    statement = assignment_at(trace, site)
+    target = statement.targets[0] if isinstance(statement, ast.Assign) else statement.target if statement else None
+    return ast.unparse(target) if isinstance(target, ast.Name | ast.Attribute) else ""
 
 
 def _covers(node: ast.expr | ast.stmt, line: int) -> bool:

@@ -15,11 +15,27 @@ Cast the query and key to the value's dtype just before attention. Use a boolean
 - https://github.com/unslothai/unsloth/issues/2926
 """
 
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
 from ampdoctor.model.failure import Failure
 from ampdoctor.model.finding import Finding, Fix, Severity
-from ampdoctor.rulekit import messages, remedies
+from ampdoctor.rulekit import (
+    edits,
+    messages,
+    mismatches,
+    remedies,
+    repairs,
+    seen,
+    source_lines,
+)
 from ampdoctor.rulekit.rule import Rule
 from ampdoctor.rulekit.wordings import Hit
+
+if TYPE_CHECKING:
+    from ampdoctor.model.trace import Trace
 
 rule = Rule(
     name="attention-dtype-mismatch",
@@ -76,3 +92,28 @@ def _(failure: Failure, hit: Hit) -> Finding | None:
     if not hit.mixes_floats:
         return None
     return Finding("the attention mask was built in another dtype than the query", fixes=(cast_mask(),))
+
+
+@rule.in_trace
+def _(trace: Trace) -> Iterator[Finding]:
+    found = mismatches.mismatch(trace, "attention")
+    if found is None:
+        return
+    op = found.op
+    call = source_lines.call_at(trace, op.site, "scaled_dot_product_attention")
+    editable = op.site if call is not None and len(call.args) >= 3 else None
+    if seen.crash(trace, MASK):
+        message = f"the attention mask of {found.place} has another dtype than the query"
+        fixes = [
+            edits.edited(cast_mask(), edits.set_argument(editable, "attn_mask", "$value.to($0.dtype)", position=3))
+        ]
+    else:
+        message = f"{found.place} gets its query, key and value in {found.dtypes}"
+        casts = [
+            edits.set_argument(editable, name, "$value.to($2.dtype)", position=at)
+            for at, name in enumerate(("query", "key"))
+        ]
+        fixes = [edits.edited(cast_query_and_key(), *casts)]
+    if not op.autocast:
+        fixes.append(repairs.enable_autocast(trace, found.half, op.entry_site or op.site))
+    yield found.finding(trace, message, fixes)

@@ -11,13 +11,29 @@ Decorate `forward` with `@torch.amp.custom_fwd(device_type="cuda")` and `backwar
 `@torch.amp.custom_bwd(device_type="cuda")`, so that both run in the same autocast state.
 """
 
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
 from ampdoctor.model.explanation import Fit, Lead
 from ampdoctor.model.failure import Failure, in_library
-from ampdoctor.model.finding import Finding, Fix, Severity
+from ampdoctor.model.finding import Finding, Fix, Label, Severity
 from ampdoctor.model.setup import Setup
-from ampdoctor.rulekit import clues, messages, remedies
+from ampdoctor.rulekit import (
+    clues,
+    edits,
+    labels,
+    messages,
+    mismatches,
+    remedies,
+    repairs,
+)
 from ampdoctor.rulekit.rule import Rule
 from ampdoctor.rulekit.wordings import Hit
+
+if TYPE_CHECKING:
+    from ampdoctor.model.trace import Trace
 
 rule = Rule(
     name="backward-dtype-mismatch",
@@ -51,3 +67,37 @@ def _(failure: Failure, hit: Hit) -> Lead | None:
         fixes.insert(0, Fix("upgrade the library that defines the Function", f"Its `backward` is in {frame.path}."))
     finding = Finding(f"a custom `backward` combines tensors of {messages.named_dtypes(hit)}", fixes=tuple(fixes))
     return Lead(finding, Fit.PROBABLE, "the traceback ends in the `backward` of an autograd Function")
+
+
+@rule.in_trace
+def _(trace: Trace) -> Iterator[Finding]:
+    found = mismatches.mismatch(trace, "backward")
+    if found is None:
+        return
+    op = found.op
+    if op.custom_forward is None:
+        fix = Fix(
+            "keep dtypes as they are between forward and backward",
+            "Cast the model before the forward pass, and not after it.",
+        )
+        yield found.finding(trace, f"{op.node or 'backward'} combines {found.dtypes}", [fix])
+        return
+    device = repairs.device_type(trace)
+    decorated = edits.edited(
+        decorate(trace.setup),
+        edits.decorate(op.custom_forward, f"torch.amp.custom_fwd(device_type={device})"),
+        edits.decorate(op.custom_backward, f"torch.amp.custom_bwd(device_type={device})"),
+    )
+    by_hand = Fix("cast inside `backward`", "Use `saved.to(grad_output.dtype)` before combining them.")
+    under_autocast = op.forward_autocast is not None and op.autocast is None
+    yield Finding(
+        f"the custom Function's `backward` combines {found.dtypes}",
+        labels=(
+            labels.failure(trace, "backward runs with autocast off" if under_autocast else "it fails here"),
+            Label(op.custom_forward, "forward ran under autocast" if under_autocast else "its forward is here"),
+            labels.mode(trace),
+        ),
+        evidence=(found.evidence(),),
+        fixes=(decorated, by_hand) if under_autocast else (by_hand,),
+        explains_crash=True,
+    )

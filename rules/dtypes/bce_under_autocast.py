@@ -16,11 +16,27 @@ with autocast off.
 - https://github.com/graphnet-team/graphnet/issues/846
 """
 
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
 from ampdoctor.model.failure import Failure
 from ampdoctor.model.finding import Finding, Fix, Severity
-from ampdoctor.rulekit import remedies
+from ampdoctor.rulekit import (
+    edits,
+    labels,
+    remedies,
+    repairs,
+    seen,
+    source_lines,
+)
 from ampdoctor.rulekit.rule import Rule
 from ampdoctor.rulekit.wordings import Hit
+
+if TYPE_CHECKING:
+    from ampdoctor.model.trace import Trace
 
 rule = Rule(
     name="bce-under-autocast",
@@ -48,4 +64,31 @@ def _(failure: Failure, hit: Hit) -> Finding:
     return Finding(
         "autocast refuses binary cross-entropy on probabilities",
         fixes=(use_logits(), remedies.compute_in_fp32("the loss")),
+    )
+
+
+@rule.in_trace
+def _(trace: Trace) -> Iterator[Finding]:
+    if trace.crash is None or not seen.crash(trace, ERRORS):
+        return
+    sigmoids = list(source_lines.lines_matching(trace, r"\bSigmoid\(\)"))
+    criteria = list(source_lines.lines_matching(trace, r"\.BCELoss\("))
+    from_logits = use_logits()
+    if len(sigmoids) == len(criteria) == 1:
+        # The model then returns logits wherever else it is used.
+        from_logits = edits.edited(
+            replace(from_logits, unsafe=True),
+            edits.rewrite(sigmoids[0], "torch.nn.Identity()", of=("Sigmoid",)),
+            edits.rewrite(criteria[0], "$receiver.BCEWithLogitsLoss($arguments)", of=("BCELoss",)),
+        )
+    yield Finding(
+        "autocast refuses binary cross-entropy on probabilities",
+        labels=labels.one_for_each_line(
+            labels.failure(trace, "the loss is computed here, under autocast"),
+            *labels.matching(trace, r"\bBCELoss\(", "it takes probabilities"),
+            *labels.matching(trace, r"\b[Ss]igmoid\(", "they are made here"),
+            labels.mode(trace),
+        ),
+        fixes=(from_logits, repairs.compute_in_fp32(trace, "the loss", trace.crash.site, under_autocast=True)),
+        explains_crash=True,
     )

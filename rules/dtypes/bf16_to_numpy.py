@@ -15,10 +15,25 @@ Convert to fp32 first: `tensor.float().cpu().numpy()`.
 - https://github.com/huggingface/datasets/issues/6566
 """
 
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
 from ampdoctor.model.failure import Failure
 from ampdoctor.model.finding import Finding, Fix, Severity
+from ampdoctor.rulekit import (
+    edits,
+    labels,
+    repairs,
+    seen,
+    source_lines,
+)
 from ampdoctor.rulekit.rule import Rule
 from ampdoctor.rulekit.wordings import Hit
+
+if TYPE_CHECKING:
+    from ampdoctor.model.trace import Trace
 
 rule = Rule(
     name="bf16-to-numpy",
@@ -40,3 +55,25 @@ def upcast_first() -> Fix:
 @rule.in_paste(error=ERRORS)
 def _(failure: Failure, hit: Hit) -> Finding:
     return Finding("a bf16 tensor is converted to NumPy, which has no bfloat16", fixes=(upcast_first(),))
+
+
+@rule.in_trace
+def _(trace: Trace) -> Iterator[Finding]:
+    if trace.crash is None or not seen.crash(trace, ERRORS):
+        return
+    site = trace.crash.site
+    operands = trace.failed_op.operands if trace.failed_op else ()
+    tensor = next((operand for operand in operands if operand.dtype == "bfloat16"), None)
+    if source_lines.call_at(trace, site, "numpy"):
+        edit = edits.rewrite(site, "$receiver.float().numpy($arguments)", of=("numpy",))
+    else:
+        edit = repairs.cast_argument(trace, site, 0, ".float()")
+    yield Finding(
+        "a bf16 tensor is converted to NumPy, which has no bfloat16",
+        labels=(
+            labels.failure(trace, "it is converted here"),
+            labels.operand(tensor) if tensor else labels.mode(trace),
+        ),
+        fixes=(edits.edited(upcast_first(), edit),),
+        explains_crash=True,
+    )

@@ -15,11 +15,24 @@ Give both passes the same autocast state, and do not cast the model between forw
 - https://github.com/pytorch/pytorch/issues/141896
 """
 
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
 from ampdoctor.model.failure import Failure
 from ampdoctor.model.finding import Finding, Fix, Severity
-from ampdoctor.rulekit import messages
+from ampdoctor.rulekit import (
+    labels,
+    messages,
+    seen,
+)
 from ampdoctor.rulekit.rule import Harmful, Rule
 from ampdoctor.rulekit.wordings import Hit, find
+
+if TYPE_CHECKING:
+    from ampdoctor.model.trace import Trace
 
 rule = Rule(
     name="checkpoint-recompute-dtype",
@@ -45,9 +58,8 @@ def same_autocast_state() -> Fix:
     )
 
 
-@rule.in_paste(error=ERRORS)
-def _(failure: Failure, hit: Hit) -> Finding | None:
-    tensors = (failure.text or hit.error.message).split("position")
+def differing_dtypes(text: str) -> Finding | None:
+    tensors = text.split("position")
     pairs = (find(Failure(text=tensor), SAVED_AND_RECOMPUTED) for tensor in tensors)
     differing = next((pair for pair in pairs if pair and pair.mixes_floats), None)
     if differing is None:
@@ -57,3 +69,19 @@ def _(failure: Failure, hit: Hit) -> Finding | None:
         f"a checkpointed block saved a tensor in {saved} and recomputed it in {recomputed}",
         fixes=(same_autocast_state(),),
     )
+
+
+@rule.in_paste(error=ERRORS)
+def _(failure: Failure, hit: Hit) -> Finding | None:
+    return differing_dtypes(failure.text or hit.error.message)
+
+
+@rule.in_trace
+def _(trace: Trace) -> Iterator[Finding]:
+    hit = seen.crash(trace, ERRORS)
+    if hit and (finding := differing_dtypes(hit.error.message)):
+        marks = (
+            *labels.matching(trace, r"\bcheckpoint(_sequential)?\(", "the block is checkpointed here"),
+            labels.mode(trace),
+        )
+        yield replace(finding, labels=(*marks, labels.failure(trace, "it is recomputed here")), explains_crash=True)

@@ -15,12 +15,26 @@ Turn on mixed precision, or use `attn_implementation="sdpa"`, which takes any dt
 - https://github.com/unslothai/unsloth/issues/827
 """
 
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
 from ampdoctor.model.failure import Failure
-from ampdoctor.model.finding import Finding, Fix, Severity
+from ampdoctor.model.finding import Finding, Fix, Label, Severity
 from ampdoctor.model.setup import Setup
-from ampdoctor.rulekit import remedies
+from ampdoctor.rulekit import (
+    edits,
+    labels,
+    remedies,
+    repairs,
+    seen,
+)
 from ampdoctor.rulekit.rule import Rule
 from ampdoctor.rulekit.wordings import Hit
+
+if TYPE_CHECKING:
+    from ampdoctor.model.trace import Trace
 
 rule = Rule(
     name="flash-attention-needs-half",
@@ -61,4 +75,28 @@ def _(failure: Failure, hit: Hit) -> Finding:
         "the model holds fp32 tensors, which must be cast to 16 bits before FlashAttention",
         fixes=(ignore, *fixes(failure.setup)),
         severity=Severity.NOTE,
+    )
+
+
+@rule.in_trace
+def _(trace: Trace) -> Iterator[Finding]:
+    if not seen.crash(trace, ERRORS):
+        return
+    op = trace.failed_op
+    wide = next((operand for operand in op.operands if operand.dtype == "float32"), None) if op else None
+    load = next((each for each in trace.loads if "flash" in (each.attention or "")), None)
+    _, half_weights, sdpa = fixes(trace.setup)
+    yield Finding(
+        "fp32 activations reach FlashAttention, which takes only fp16 and bf16",
+        labels=(
+            Label(load.site if load else None, "FlashAttention is chosen here", "attn_implementation"),
+            labels.operand(wide) if wide else labels.NONE,
+            labels.failure(trace),
+        ),
+        fixes=(
+            repairs.enable_autocast(trace, "bfloat16", op.entry_site or op.site if op else None),
+            edits.edited(sdpa, edits.set_argument(load.site if load else None, "attn_implementation", '"sdpa"')),
+            half_weights,
+        ),
+        explains_crash=True,
     )

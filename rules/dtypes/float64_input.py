@@ -10,11 +10,26 @@ casts float64, so the first layer or the loss meets two dtypes.
 Convert the data where it becomes a tensor: `torch.tensor(values, dtype=torch.float32)`, or `.float()`.
 """
 
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
 from ampdoctor.model.failure import Failure
 from ampdoctor.model.finding import Finding, Fix, Severity
-from ampdoctor.rulekit import messages
+from ampdoctor.rulekit import (
+    edits,
+    labels,
+    messages,
+    mismatches,
+    repairs,
+    source_lines,
+)
 from ampdoctor.rulekit.rule import Harmful, Rule
 from ampdoctor.rulekit.wordings import Hit
+
+if TYPE_CHECKING:
+    from ampdoctor.model.trace import Trace
 
 rule = Rule(
     name="float64-input",
@@ -30,6 +45,7 @@ rule = Rule(
 )
 
 NO_FLOAT64_ON_MPS = ("Cannot convert a MPS Tensor to float64",)
+CONVERTERS = ("from_numpy", "tensor", "as_tensor", "asarray")
 
 
 def convert_data() -> Fix:
@@ -46,4 +62,29 @@ def _(failure: Failure, hit: Hit) -> Finding | None:
     return Finding(
         "a float64 tensor, probably made from NumPy or pandas data, reaches the model or the loss",
         fixes=(convert_data(),),
+    )
+
+
+@rule.in_trace
+def _(trace: Trace) -> Iterator[Finding]:
+    found = mismatches.mismatch(trace, "float64")
+    if found is None:
+        return
+    op = found.op
+    data = next(operand for operand in op.operands if operand.dtype == "float64" and not operand.is_parameter)
+    source = data.origin.site if data.origin else None
+    if source_lines.call_at(trace, source, *CONVERTERS):
+        at_source = edits.rewrite(source, "$call.float()", of=CONVERTERS)
+    else:
+        in_loss = "loss" in op.name or "entropy" in op.name
+        at_source = repairs.cast_argument(trace, op.forward_site or op.entry_site or op.site, int(in_loss), ".float()")
+    yield Finding(
+        f"{found.place} gets float64 data" + (", which autocast leaves as it is" if op.autocast else ""),
+        labels=labels.one_for_each_line(labels.operand(data, "it"), labels.failure(trace)),
+        evidence=(
+            found.evidence(),
+            "NumPy and pandas default to float64" if data.origin and data.origin.how == "array" else "",
+        ),
+        fixes=(edits.edited(convert_data(), at_source),),
+        explains_crash=True,
     )

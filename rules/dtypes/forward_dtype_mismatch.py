@@ -17,12 +17,29 @@ Run the forward pass under autocast, which in Trainer means the matching flag. O
 - https://github.com/hiyouga/LlamaFactory/issues/567
 """
 
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
 from ampdoctor.model.explanation import Fit, Lead
 from ampdoctor.model.failure import Failure
 from ampdoctor.model.finding import Finding, Fix, Severity
-from ampdoctor.rulekit import clues, messages, remedies
+from ampdoctor.rulekit import (
+    clues,
+    edits,
+    messages,
+    mismatches,
+    phrases,
+    remedies,
+    repairs,
+    seen,
+)
 from ampdoctor.rulekit.rule import Rule
 from ampdoctor.rulekit.wordings import HALF, Hit
+
+if TYPE_CHECKING:
+    from ampdoctor.model.trace import Trace
 
 rule = Rule(
     name="forward-dtype-mismatch",
@@ -77,3 +94,29 @@ def _(failure: Failure, hit: Hit) -> Lead | None:
     evidence = tuple(text for place, text in PLACES.items() if clues.passes_through(frames, place))
     finding = Finding(message, evidence=evidence, fixes=tuple(fixes))
     return Lead(finding, Fit.PROBABLE, "the traceback ends in a layer's `forward`")
+
+
+@rule.in_trace
+def _(trace: Trace) -> Iterator[Finding]:
+    found = mismatches.mismatch(trace, "forward")
+    if found is None:
+        return
+    op, given, wanted = found.op, found.first, found.second
+    half = given if given.dtype in HALF else wanted
+    cast = ".float()" if wanted.dtype == "float32" else f".to(torch.{wanted.dtype})"
+    fixes = [edits.edited(cast_input(wanted.dtype), repairs.cast_argument(trace, op.site, 0, cast))]
+    if not op.autocast:
+        fixes.append(repairs.enable_autocast(trace, found.half, op.entry_site or op.site))
+    if half.origin and half.origin.how != "autocast" and not trace.setup.quantization:
+        widen = repairs.load_in_fp32(trace, [half.origin])
+        # A dtype that the script never named is the likeliest mistake, and fp16 weights cannot be trained.
+        unmeant = half.origin.how == "checkpoint" or any(each.dtype == "float16" for each in seen.trainable(trace))
+        if widen.intents and any(each.origin == half.origin for each in trace.parameters):
+            fixes.insert(0 if unmeant else len(fixes), widen)
+    message = (
+        f"{found.place} has {phrases.short_dtype(wanted.dtype)} weights "
+        f"and gets {phrases.short_dtype(given.dtype)} input"
+        if wanted.is_parameter and not given.is_parameter
+        else f"{found.place} combines {found.dtypes}"
+    )
+    yield found.finding(trace, message, fixes)

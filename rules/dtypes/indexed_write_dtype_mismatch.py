@@ -15,11 +15,26 @@ Cast the source on that line: `source.to(destination.dtype)`. If the line is in 
 - https://github.com/open-mmlab/mmdetection3d/issues/1842
 """
 
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
 from ampdoctor.model.failure import Failure, in_library
 from ampdoctor.model.finding import Finding, Fix, Severity
-from ampdoctor.rulekit import clues, messages
+from ampdoctor.rulekit import (
+    clues,
+    edits,
+    messages,
+    mismatches,
+    repairs,
+    source_lines,
+)
 from ampdoctor.rulekit.rule import Rule
 from ampdoctor.rulekit.wordings import Hit
+
+if TYPE_CHECKING:
+    from ampdoctor.model.trace import Trace
 
 rule = Rule(
     name="indexed-write-dtype-mismatch",
@@ -56,3 +71,19 @@ def _(failure: Failure, hit: Hit) -> Finding | None:
     if hit.error.frames and in_library(hit.error.frames[-1].path):
         fixes.append(Fix("upgrade the library that holds the model", "A newer model file may already have the cast."))
     return Finding(f"an indexed write mixes {messages.named_dtypes(hit)}", fixes=tuple(fixes))
+
+
+@rule.in_trace
+def _(trace: Trace) -> Iterator[Finding]:
+    found = mismatches.mismatch(trace, "indexed-write")
+    if found is None:
+        return
+    site = found.op.site if found.op.direct else None
+    call = source_lines.call_at(trace, site)
+    if call is not None and call.args:
+        edit = repairs.cast_argument(trace, site, len(call.args) - 1, ".to($receiver.dtype)")
+    else:
+        edit = repairs.cast_assigned_value(trace, site)
+    yield found.finding(
+        trace, f"an indexed write in {found.place} mixes {found.dtypes}", [edits.edited(cast_source(), edit)]
+    )

@@ -14,12 +14,26 @@ Compute the loss in fp32: `loss_fn(prediction.float(), target.float())`.
 - https://github.com/Stability-AI/stable-audio-tools/issues/198
 """
 
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
 from ampdoctor.model.explanation import Fit, Lead
 from ampdoctor.model.failure import Failure
 from ampdoctor.model.finding import Finding, Fix, Severity
-from ampdoctor.rulekit import clues, messages
+from ampdoctor.rulekit import (
+    clues,
+    edits,
+    messages,
+    mismatches,
+    repairs,
+)
 from ampdoctor.rulekit.rule import Harmful, Rule
 from ampdoctor.rulekit.wordings import Hit
+
+if TYPE_CHECKING:
+    from ampdoctor.model.trace import Trace
 
 rule = Rule(
     name="loss-target-dtype-mismatch",
@@ -52,3 +66,14 @@ def _(failure: Failure, hit: Hit) -> Lead | None:
         return None
     finding = Finding(f"the loss gets tensors of {messages.named_dtypes(hit)}", fixes=(upcast_both(),))
     return Lead(finding, fit, "the prediction and the target differ in dtype where the loss is computed")
+
+
+@rule.in_trace
+def _(trace: Trace) -> Iterator[Finding]:
+    if found := mismatches.mismatch(trace, "loss"):
+        site = found.op.forward_site or found.op.site
+        casts = [repairs.cast_argument(trace, site, position, ".float()") for position in (0, 1)]
+        # Class indices must stay integers.
+        has_indices = any("int" in operand.dtype for operand in found.op.operands)
+        fix = edits.edited(upcast_both(), *casts[: 1 if has_indices else 2])
+        yield found.finding(trace, f"the loss gets tensors of {found.dtypes}", [fix])

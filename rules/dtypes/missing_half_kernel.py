@@ -16,12 +16,28 @@ Run that operation in fp32 with autocast off. For an autograd Function, use
 - https://github.com/pytorch/pytorch/issues/46178
 """
 
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
 from ampdoctor.model.explanation import Fit, Lead
 from ampdoctor.model.failure import Failure
 from ampdoctor.model.finding import Finding, Fix, Severity
-from ampdoctor.rulekit import clues, messages, remedies
+from ampdoctor.rulekit import (
+    clues,
+    labels,
+    messages,
+    phrases,
+    remedies,
+    repairs,
+    seen,
+)
 from ampdoctor.rulekit.rule import Rule
 from ampdoctor.rulekit.wordings import HALF, Hit
+
+if TYPE_CHECKING:
+    from ampdoctor.model.trace import Trace
 
 rule = Rule(
     name="missing-half-kernel",
@@ -86,3 +102,25 @@ def _(failure: Failure, hit: Hit) -> Lead | None:
         return None
     finding = Finding("a compiled extension takes only fp32, and is given 16-bit tensors", fixes=fixes("the extension"))
     return Lead(finding, Fit.CLEAR, "the last frame calls into a compiled extension")
+
+
+@rule.in_trace
+def _(trace: Trace) -> Iterator[Finding]:
+    hit, op = seen.crash(trace, ERRORS), trace.failed_op
+    if hit is None or op is None or "unscale" in hit.error.message or not HALF.issuperset(hit.dtypes):
+        return
+    given = next((operand for operand in op.operands if operand.dtype in HALF), None)
+    if not (given or hit.dtypes) or "_index" in messages.kernel_name(hit):
+        return
+    operation = f"`{op.name}`" if op.name else "the operation"
+    site = op.forward_site or op.site
+    in_fp32 = repairs.compute_in_fp32(
+        trace, operation, site if op.direct else None, under_autocast=op.autocast is not None
+    )
+    yield Finding(
+        f"{operation} has no {phrases.short_dtype(given.dtype if given else hit.dtypes[0])} kernel for this input",
+        labels=(labels.failure(trace), labels.operand(given, "its input") if given else labels.mode(trace)),
+        evidence=(labels.error_text(trace),),
+        fixes=(in_fp32, *fixes(operation)[1:]) if op.custom_forward or not op.direct else (in_fp32,),
+        explains_crash=True,
+    )

@@ -15,11 +15,27 @@ Cast and move the model before building the optimizer, and resume in the precisi
 - https://github.com/huggingface/transformers/issues/34730
 """
 
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
 from ampdoctor.model.failure import Failure
 from ampdoctor.model.finding import Finding, Fix, Severity
-from ampdoctor.rulekit import clues, messages, remedies
+from ampdoctor.rulekit import (
+    clues,
+    labels,
+    messages,
+    mismatches,
+    phrases,
+    remedies,
+    seen,
+)
 from ampdoctor.rulekit.rule import Rule
 from ampdoctor.rulekit.wordings import Hit
+
+if TYPE_CHECKING:
+    from ampdoctor.model.trace import Trace
 
 rule = Rule(
     name="optimizer-state-dtype-mismatch",
@@ -64,4 +80,28 @@ def _(failure: Failure, hit: Hit) -> Finding | None:
         "a parameter, its gradient and its optimizer state differ in dtype" + ("" if hit.dtypes else " or device"),
         evidence=() if hit.dtypes else ("this message does not say which: if the dtypes agree, it is a device error",),
         fixes=(cast_first(), compare),
+    )
+
+
+@rule.in_trace
+def _(trace: Trace) -> Iterator[Finding]:
+    crash = trace.crash
+    if crash is None or not any("/optim/" in frame.path.replace("\\", "/") for frame in crash.error.frames):
+        return
+    if not (seen.crash(trace, DEVICE_OR_DTYPE + LERP) or mismatches.mismatch(trace, "optimizer")):
+        return
+    odd = [
+        each for each in seen.trainable(trace) if {each.grad_dtype or each.dtype, *each.state_dtypes} != {each.dtype}
+    ]
+    if not odd:
+        return
+    example = odd[0]
+    weight, gradient = map(phrases.short_dtype, (example.dtype, example.grad_dtype or example.dtype))
+    state = " and ".join(map(phrases.short_dtype, example.state_dtypes)) or "not made yet"
+    yield Finding(
+        f"the weight, gradient and optimizer state of {phrases.counted(len(odd), 'parameter')} differ in dtype",
+        labels=(*labels.origins(odd), labels.failure(trace)),
+        evidence=(f"{example.name} is {weight}, its gradient is {gradient}, and its state is {state}",),
+        fixes=(cast_first(),),
+        explains_crash=True,
     )

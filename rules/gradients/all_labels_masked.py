@@ -15,20 +15,40 @@ Raise `max_length`, correct the template, or filter out rows that have no label 
 - https://github.com/huggingface/trl/issues/6668
 """
 
+from __future__ import annotations
+
+from collections.abc import Iterator
 from math import isfinite
+from typing import TYPE_CHECKING
 
 from ampdoctor.model.explanation import Fit, Lead
 from ampdoctor.model.failure import Failure
-from ampdoctor.model.finding import Finding, Fix, Severity
-from ampdoctor.rulekit import clues, losses, remedies
+from ampdoctor.model.finding import Finding, Fix, Label, Severity
+from ampdoctor.rulekit import (
+    clues,
+    labels,
+    losses,
+    remedies,
+    seen,
+)
 from ampdoctor.rulekit.rule import Rule
 from ampdoctor.rulekit.wordings import Hit, find
+
+if TYPE_CHECKING:
+    from ampdoctor.model.trace import Trace
 
 rule = Rule(
     name="all-labels-masked",
     severity=Severity.ERROR,
     page=__doc__,
-    hides=("nonfinite-loss", "fp16-forward-overflow", "fp16-adam-underflow"),
+    hides=(
+        "nonfinite-loss",
+        "fp16-forward-overflow",
+        "fp16-adam-underflow",
+        "optimizer-without-grads",
+        "loss-scale-collapse",
+        "scaler-calibrating",
+    ),
     avoid=("changing the precision or the learning rate. The result is the same in fp32.",),
 )
 
@@ -90,3 +110,23 @@ def _(failure: Failure) -> Lead | None:
         fixes=(keep_some_labels(), remedies.find_first_nonfinite(failure.setup)),
     )
     return Lead(finding, fit, TELL)
+
+
+@rule.in_trace
+def _(trace: Trace) -> Iterator[Finding]:
+    masked = seen.milestone(trace, "labels-all-ignored")
+    if masked is None:
+        return
+    always = seen.milestone(trace, "labels-seen") is None
+    nan_loss = any(call.value is not None and not isfinite(call.value) for call in seen.calls(trace, "backward"))
+    yield Finding(
+        f"every label is -100 in {'every batch' if always else 'some batches'}, so there is nothing to learn from them",
+        labels=(
+            *labels.matching(trace, r"-100\b|(?i:ignore_(index|label))|response_template", "labels are masked here", 2),
+            *labels.matching(trace, r"(?i)max_?(seq_?)?len\w*\s*=|cutoff_len\s*=", "truncation may cut the rest off"),
+            Label(masked.site, "the loss is computed under this line"),
+        ),
+        evidence=("the loss of such a batch is NaN, which Trainer logs as 0" if nan_loss else "",),
+        fixes=(keep_some_labels(),),
+        severity=None if always or nan_loss else Severity.WARNING,
+    )

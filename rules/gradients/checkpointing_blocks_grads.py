@@ -16,13 +16,30 @@ Use `use_reentrant=False`, or call `model.enable_input_require_grads()`.
 - https://github.com/huggingface/peft/issues/1142
 """
 
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
 from ampdoctor.model.explanation import Fit, Lead
 from ampdoctor.model.failure import Failure
-from ampdoctor.model.finding import Finding, Fix, Severity
+from ampdoctor.model.finding import Finding, Fix, Label, Severity
 from ampdoctor.model.setup import Setup
-from ampdoctor.rulekit import clues, losses, messages, remedies
+from ampdoctor.rulekit import (
+    clues,
+    edits,
+    labels,
+    losses,
+    messages,
+    remedies,
+    repairs,
+    seen,
+)
 from ampdoctor.rulekit.rule import Rule
 from ampdoctor.rulekit.wordings import Hit, find
+
+if TYPE_CHECKING:
+    from ampdoctor.model.trace import Trace
 
 rule = Rule(
     name="checkpointing-blocks-grads",
@@ -90,3 +107,40 @@ def _(failure: Failure, hit: Hit) -> Lead:
         severity=Severity.ERROR if stalled else Severity.WARNING,
     )
     return Lead(finding, Fit.PROBABLE, TELL)
+
+
+@rule.in_trace
+def _(trace: Trace) -> Iterator[Finding]:
+    checkpoint = seen.milestone(trace, "checkpoint-without-grad")
+    crashed = seen.crash(trace, messages.NO_GRAD_FN + messages.NO_INF_CHECKS) is not None
+    trainable = seen.trainable(trace)
+    starved = [parameter for parameter in trainable if parameter.cut_off and not parameter.grad_dtype]
+    if checkpoint is None or not trainable or not (crashed or (starved and trace.attempts)):
+        return
+    enabling = seen.milestone(trace, "checkpointing-enabled")
+    options = '{"use_reentrant": False}'
+    if checkpoint.direct:
+        cause = Label(checkpoint.site, "this checkpoint is reentrant, and no input of it requires a gradient")
+        edit = edits.set_argument(checkpoint.site, "use_reentrant", "False", of=("checkpoint", "checkpoint_sequential"))
+    else:
+        by_trainer = (
+            trace.request is not None and not (enabling and enabling.direct) and trace.setup.framework != "loop"
+        )
+        site = trace.request.site if trace.request and by_trainer else enabling.site if enabling else checkpoint.site
+        cause = Label(site, "reentrant checkpointing is switched on here", "gradient_checkpointing")
+        edit = edits.set_argument(
+            site, "gradient_checkpointing_kwargs", options, aliases=("activation_checkpointing_kwargs",)
+        )
+    from_transformers = enabling is not None
+    inputs = repairs.before_training(trace, "{model}.enable_input_require_grads()") if from_transformers else None
+    yield Finding(
+        MESSAGE,
+        labels=(cause, labels.failure(trace, "the loss has no gradient here") if crashed else labels.NONE),
+        evidence=(
+            f"{len(starved)} of {len(trainable)} trainable tensors get no gradient: {labels.names(starved)}"
+            if starved
+            else "",
+        ),
+        fixes=(edits.edited(non_reentrant(trace.setup), edit), edits.edited(remedies.enable_input_gradients(), inputs)),
+        explains_crash=crashed,
+    )

@@ -12,19 +12,43 @@ Load adapters with `is_trainable=True`, or set `requires_grad = True` on the par
 optimizer.
 """
 
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
 from ampdoctor.model.explanation import Fit, Lead
 from ampdoctor.model.failure import Failure
-from ampdoctor.model.finding import Finding, Fix, Severity
+from ampdoctor.model.finding import Finding, Fix, Label, Severity
 from ampdoctor.model.setup import Setup
-from ampdoctor.rulekit import clues, losses, messages, remedies
+from ampdoctor.rulekit import (
+    clues,
+    edits,
+    labels,
+    losses,
+    messages,
+    remedies,
+    seen,
+    source_lines,
+)
 from ampdoctor.rulekit.rule import Rule
 from ampdoctor.rulekit.wordings import Hit
+
+if TYPE_CHECKING:
+    from ampdoctor.model.trace import Trace
 
 rule = Rule(
     name="nothing-trainable",
     severity=Severity.ERROR,
     page=__doc__,
-    hides=("optimizer-without-grads", "checkpointing-blocks-grads", "autocast-spans-steps", "all-labels-masked"),
+    hides=(
+        "optimizer-without-grads",
+        "checkpointing-blocks-grads",
+        "autocast-spans-steps",
+        "all-labels-masked",
+        "precision-not-applied",
+    ),
     avoid=(remedies.FORCE_LOSS_GRADIENT,),
 )
 
@@ -97,3 +121,32 @@ def _(failure: Failure) -> Lead | None:
         fixes=(*fixes(failure.setup), remedies.enable_input_gradients()),
     )
     return Lead(finding, Fit.PROBABLE, TELL)
+
+
+@rule.in_trace
+def _(trace: Trace) -> Iterator[Finding]:
+    wordings = messages.NO_GRAD_FN + messages.NO_INF_CHECKS + EMPTY_OPTIMIZER + NOTHING_TO_SYNCHRONISE
+    crashed = seen.crash(trace, wordings) is not None
+    if not trace.parameters or seen.trainable(trace) or not (crashed or trace.attempts):
+        return
+    loaded, frozen = seen.milestone(trace, "adapters-loaded"), seen.milestone(trace, "frozen")
+    inference = next(source_lines.lines_matching(trace, r"inference_mode\s*=\s*True"), None)
+    if loaded:
+        cause = [Label(loaded.site, "adapters load frozen unless `is_trainable=True` is passed")]
+        fix = edits.edited(load_trainable(), edits.set_argument(loaded.site, "is_trainable", "True"))
+    elif inference:
+        cause = [Label(inference, "this freezes the adapters")]
+        fix = edits.edited(load_trainable(), edits.set_argument(inference, "inference_mode", "False"))
+    else:
+        cause = [Label(frozen.site, "they are frozen here")] if frozen else []
+        cause += labels.matching(trace, r"requires_grad(\s*=|_\()|merge_and_unload", "this decides what trains", 2)
+        fix = unfreeze()
+    yield Finding(
+        f"none of the {len(trace.parameters):,} parameters requires a gradient, so nothing trains",
+        labels=(
+            *{label.site.line: label for label in cause[::-1] if label.site}.values(),
+            labels.failure(trace) if crashed else labels.NONE,
+        ),
+        fixes=(replace(fix, unsafe=True),),
+        explains_crash=crashed,
+    )

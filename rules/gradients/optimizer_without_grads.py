@@ -16,12 +16,24 @@ Build the optimizer last, from the parameters that get gradients.
 - https://github.com/open-mmlab/mmsegmentation/issues/3230
 """
 
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
 from ampdoctor.model.explanation import Fit, Lead
 from ampdoctor.model.failure import Failure
-from ampdoctor.model.finding import Finding, Fix, Severity
-from ampdoctor.rulekit import messages
+from ampdoctor.model.finding import Finding, Fix, Label, Severity
+from ampdoctor.rulekit import (
+    labels,
+    messages,
+    seen,
+)
 from ampdoctor.rulekit.rule import Rule
 from ampdoctor.rulekit.wordings import Hit
+
+if TYPE_CHECKING:
+    from ampdoctor.model.trace import Trace
 
 rule = Rule(
     name="optimizer-without-grads",
@@ -41,14 +53,18 @@ def build_optimizer_last() -> Fix:
     )
 
 
-@rule.in_paste(error=UPDATE_WITHOUT_STEP)
-def _(failure: Failure, hit: Hit) -> Finding:
-    fix = Fix(
+def update_only_after_step() -> Fix:
+    return Fix(
         "call `scaler.update()` only after `scaler.step(optimizer)`",
         "Use `scaler.step` in place of `optimizer.step`, and with gradient accumulation keep both under one condition.",
     )
+
+
+@rule.in_paste(error=UPDATE_WITHOUT_STEP)
+def _(failure: Failure, hit: Hit) -> Finding:
     return Finding(
-        "`scaler.update()` runs although the scaler has checked no gradient", fixes=(fix, build_optimizer_last())
+        "`scaler.update()` runs although the scaler has checked no gradient",
+        fixes=(update_only_after_step(), build_optimizer_last()),
     )
 
 
@@ -61,3 +77,58 @@ def _(failure: Failure, hit: Hit) -> Lead:
     )
     finding = Finding("no parameter of this optimizer has a gradient", fixes=(build_optimizer_last(), reconnect))
     return Lead(finding, Fit.PROBABLE, "the model has trainable parameters, but the optimizer holds other ones")
+
+
+def reconnect_loss() -> Fix:
+    return Fix(
+        "reconnect the loss to the parameters",
+        "Look for `torch.no_grad()`, `.detach()`, `.item()`, `argmax` or `torch.tensor(loss)` between the model and "
+        "the loss. Each gives a tensor with no gradient, and `requires_grad = True` on it does not bring that back.",
+    )
+
+
+@rule.in_trace
+def _(trace: Trace) -> Iterator[Finding]:
+    trainable = seen.trainable(trace)
+    crashed = seen.crash(trace, messages.NO_INF_CHECKS + messages.NO_GRAD_FN) is not None
+    outcomes = {
+        each.index: [a.outcome for a in trace.attempts if a.optimizer == each.index] for each in trace.optimizers
+    }
+    idle = [index for index, its in outcomes.items() if len(its) > 1 and set(its) == {"no-gradients"}]
+    if not trainable or not (crashed or idle):
+        return
+    last_step = seen.calls(trace, "step", "scaler-step", "unscale")[-1:]
+    index = idle[0] if idle else last_step[0].optimizer if last_step else None
+    failure = labels.failure(trace) if crashed else labels.NONE
+    if not any(parameter.grad_dtype for parameter in trainable):
+        message = "the loss is not connected to any trainable parameter, so the optimizer gets no gradient"
+        backward = seen.first_call(trace, "backward")
+        cuts = r"no_grad\(|inference_mode\(|loss.*\.(detach\(\)|requires_grad)|tensor\(.*loss|\.argmax\("
+        marks = (
+            *labels.matching(trace, cuts, "this may cut the connection", 2),
+            Label(backward.site if backward else None, "backward reaches no parameter"),
+        )
+        fix = reconnect_loss()
+    elif any(parameter.grad_dtype and index in parameter.optimizers for parameter in trainable):
+        message = "the gradients are cleared before the optimizer steps"
+        marks = (
+            *labels.matching(trace, r"zero_grad\(", "they are cleared here"),
+            Label(last_step[0].site if last_step else None, "this step finds none"),
+        )
+        fix = Fix("clear the gradients after the step", "Call `zero_grad()` after `step()`, or before `backward()`.")
+    else:
+        message = "no parameter of this optimizer gets a gradient"
+        marks = (labels.optimizer(trace, "it is built here, from parameters that the loss does not use", index),)
+        fix = build_optimizer_last()
+    yield Finding(message, labels=labels.one_for_each_line(*marks, failure), fixes=(fix,), explains_crash=crashed)
+
+
+@rule.in_trace
+def _(trace: Trace) -> Iterator[Finding]:
+    if seen.crash(trace, UPDATE_WITHOUT_STEP):
+        yield Finding(
+            "`scaler.update()` runs although the scaler has checked no gradient",
+            labels=(labels.failure(trace),),
+            fixes=(update_only_after_step(), build_optimizer_last()),
+            explains_crash=True,
+        )

@@ -15,11 +15,28 @@ Set `bf16=False` and `fp16=True`, with the trainable weights in fp32. If the GPU
 - https://github.com/unslothai/unsloth/issues/2783
 """
 
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
 from ampdoctor.model.failure import Failure
 from ampdoctor.model.finding import Finding, Fix, Severity
-from ampdoctor.rulekit import clues, remedies
+from ampdoctor.rulekit import (
+    clues,
+    edits,
+    labels,
+    measures,
+    remedies,
+    repairs,
+    seen,
+)
 from ampdoctor.rulekit.rule import Harmful, Rule
 from ampdoctor.rulekit.wordings import Hit
+
+if TYPE_CHECKING:
+    from ampdoctor.model.trace import Trace
 
 rule = Rule(
     name="bf16-unsupported-gpu",
@@ -72,3 +89,34 @@ def _(failure: Failure, hit: Hit) -> Finding:
         fixes=tuple(fixes),
         severity=Severity.WARNING if hit.wording in WARNINGS else None,
     )
+
+
+@rule.in_trace
+def _(trace: Trace) -> Iterator[Finding]:
+    setup = trace.setup
+    crashed = seen.crash(trace, ERRORS) is not None
+    by_default = "TRL turns bf16 on unless you set `fp16=True` or `bf16=False`" if setup.framework == "trl" else ""
+    marks = labels.one_for_each_line(
+        labels.half_source(trace, "bfloat16"), labels.failure(trace) if crashed else labels.NONE
+    )
+    if crashed and not setup.lacks_bf16:
+        on_cpu = edits.set_argument(trace.request.site if trace.request else None, "bf16", "False")
+        emulate = Fix("to check it as it would run on a GPU, emulate one", "Pass `--emulate a100` to ampdoctor.")
+        yield Finding(
+            "bf16 is on, but torch sees no GPU",
+            labels=marks,
+            evidence=(by_default,),
+            fixes=(emulate, remedies.repair_cuda(), replace(edits.edited(use_cpu(), on_cpu), unsafe=True)),
+            explains_crash=True,
+        )
+    elif crashed or (setup.lacks_bf16 and "bfloat16" in measures.computed_in(trace)):
+        lack = "does not support it" if crashed else "has no bf16 hardware, and emulates it slowly"
+        major, minor = setup.capability or (0, 0)
+        yield Finding(
+            f"bf16 is on, but the {setup.gpu} {lack}",
+            labels=marks,
+            evidence=(f"bf16 needs compute capability 8.0, and this GPU has {major}.{minor}", by_default),
+            fixes=(repairs.switch_to_fp16(trace), repairs.train_in_fp32(trace)),
+            explains_crash=crashed,
+            severity=None if crashed else Severity.WARNING,
+        )

@@ -15,12 +15,27 @@ Set `fp16=False`, or use bf16. If there is a GPU, repair CUDA. On a Mac, upgrade
 - https://github.com/pytorch/pytorch/issues/145144
 """
 
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
 from ampdoctor.model.failure import Failure
 from ampdoctor.model.finding import Finding, Fix, Severity
 from ampdoctor.model.setup import Setup
-from ampdoctor.rulekit import clues, remedies
+from ampdoctor.rulekit import (
+    clues,
+    edits,
+    labels,
+    remedies,
+    repairs,
+    seen,
+)
 from ampdoctor.rulekit.rule import Rule
 from ampdoctor.rulekit.wordings import Hit
+
+if TYPE_CHECKING:
+    from ampdoctor.model.trace import Trace
 
 rule = Rule(
     name="fp16-unsupported-device",
@@ -62,3 +77,16 @@ def _(failure: Failure, hit: Hit) -> Finding:
         message = "torch sees no CUDA GPU, so the run goes on without the mixed precision that it asked for"
         return Finding(message, fixes=tuple(advice), severity=Severity.WARNING)
     return Finding("fp16 mixed precision is on, but the device in use cannot run it", fixes=tuple(advice))
+
+
+@rule.in_trace
+def _(trace: Trace) -> Iterator[Finding]:
+    if seen.crash(trace, ERRORS):
+        off, *others = fixes(trace.setup)
+        yield Finding(
+            "fp16 mixed precision is on, but the device in use cannot run it",
+            labels=labels.one_for_each_line(labels.mode(trace), labels.failure(trace)),
+            evidence=(labels.error_text(trace),),
+            fixes=(edits.edited(off, *repairs.ask_for(trace, None)), *others, remedies.repair_cuda()),
+            explains_crash=True,
+        )

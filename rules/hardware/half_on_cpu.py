@@ -14,12 +14,28 @@ Get the model onto the GPU. To stay on the CPU, use fp32 or bf16.
 - https://github.com/pytorch/pytorch/issues/52291
 """
 
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
 from ampdoctor.model.failure import Failure
 from ampdoctor.model.finding import Finding, Fix, Severity
 from ampdoctor.model.setup import Setup
-from ampdoctor.rulekit import clues, messages, remedies
+from ampdoctor.rulekit import (
+    clues,
+    edits,
+    labels,
+    messages,
+    remedies,
+    repairs,
+    seen,
+)
 from ampdoctor.rulekit.rule import Rule
 from ampdoctor.rulekit.wordings import Hit
+
+if TYPE_CHECKING:
+    from ampdoctor.model.trace import Trace
 
 rule = Rule(
     name="half-on-cpu",
@@ -46,3 +62,20 @@ def _(failure: Failure, hit: Hit) -> Finding | None:
     return Finding(
         f"an fp16 model is running on the CPU, where `{name}` has no fp16 kernel", fixes=fixes(failure.setup)
     )
+
+
+@rule.in_trace
+def _(trace: Trace) -> Iterator[Finding]:
+    hit, op = seen.crash(trace, messages.NO_KERNEL), trace.failed_op
+    if hit is None or op is None or hit.dtypes != ("float16",) or trace.environment.device != "cpu":
+        return
+    if messages.is_cpu_kernel(name := messages.kernel_name(hit)):
+        given = next((operand for operand in op.operands if operand.dtype == "float16"), None)
+        *on_gpu, widen = fixes(trace.setup)
+        yield Finding(
+            f"fp16 tensors are on the CPU, where `{name}` has no fp16 kernel",
+            labels=(labels.operand(given, "its input") if given else labels.NONE, labels.failure(trace)),
+            evidence=("`--emulate` checks the script as it would run on a GPU",),
+            fixes=(*on_gpu, edits.edited(widen, repairs.set_dtype(trace, given.origin if given else None, "float32"))),
+            explains_crash=True,
+        )

@@ -14,11 +14,24 @@ Set `tf32=False`. If the GPU should have TF32, repair the driver.
 - https://github.com/gensyn-ai/rl-swarm/issues/148
 """
 
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
 from ampdoctor.model.failure import Failure
-from ampdoctor.model.finding import Finding, Fix, Severity
-from ampdoctor.rulekit import clues, remedies
+from ampdoctor.model.finding import Finding, Fix, Label, Severity
+from ampdoctor.rulekit import (
+    clues,
+    edits,
+    remedies,
+    seen,
+)
 from ampdoctor.rulekit.rule import Rule
 from ampdoctor.rulekit.wordings import Hit
+
+if TYPE_CHECKING:
+    from ampdoctor.model.trace import Trace
 
 rule = Rule(
     name="tf32-unsupported",
@@ -39,3 +52,18 @@ def _(failure: Failure, hit: Hit) -> Finding:
     if clues.cuda_is_missing(failure) or (failure.setup.capability and not failure.setup.lacks_bf16):
         return Finding("TF32 is on, but torch sees no working GPU", fixes=(remedies.repair_cuda(), switch_off()))
     return Finding("TF32 is on, but it needs an Ampere or newer GPU", fixes=(switch_off(), remedies.repair_cuda()))
+
+
+@rule.in_trace
+def _(trace: Trace) -> Iterator[Finding]:
+    if seen.crash(trace, ERRORS):
+        site, gpu = trace.request.site if trace.request else None, trace.setup.gpu
+        yield Finding(
+            f"TF32 is on, but {f'the {gpu} is older than Ampere' if gpu else 'torch sees no GPU'}",
+            labels=(Label(site, "it is switched on here", "tf32"),),
+            fixes=(
+                edits.edited(switch_off(), edits.set_argument(site, "tf32", "False")),
+                *([] if gpu else [remedies.repair_cuda()]),
+            ),
+            explains_crash=True,
+        )

@@ -17,18 +17,36 @@ Wrap only the forward pass and the loss. With Trainer, remove the wrapper and se
 - https://github.com/pytorch/pytorch/pull/113685
 """
 
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
 from ampdoctor.model.explanation import Fit, Lead
 from ampdoctor.model.failure import Failure
-from ampdoctor.model.finding import Finding, Fix, Severity
+from ampdoctor.model.finding import Finding, Fix, Label, Severity
 from ampdoctor.model.setup import Setup
-from ampdoctor.rulekit import clues, losses, messages, remedies
+from ampdoctor.rulekit import (
+    clues,
+    edits,
+    losses,
+    messages,
+    remedies,
+    repairs,
+)
 from ampdoctor.rulekit.rule import Rule
 from ampdoctor.rulekit.wordings import Hit
+
+if TYPE_CHECKING:
+    from ampdoctor.model.trace import Trace
 
 rule = Rule(
     name="autocast-spans-steps",
     severity=Severity.ERROR,
     page=__doc__,
+    hides=("fp16-without-scaler", "precision-drift"),
+    needs=("backward", "ops"),
     avoid=("raising the learning rate. The forward pass does not see the updates at all.",),
 )
 
@@ -82,3 +100,24 @@ def _(failure: Failure) -> Lead | None:
         fixes=(narrow_autocast(failure.setup), disable_cache()),
     )
     return Lead(finding, fit, "the optimizer steps inside the `with torch.autocast` block")
+
+
+@rule.in_trace
+def _(trace: Trace) -> Iterator[Finding]:
+    for stale in trace.stale_casts[:1]:
+        region = stale.region
+        setup = replace(trace.setup, precision=trace.setup.precision or region.dtype)
+        narrow = narrow_autocast(setup)
+        if trace.request is not None:
+            flags = [] if trace.request.precision else repairs.tell_framework(trace, region.dtype)
+            narrow = edits.edited(narrow, edits.unwrap(region.site), *flags)
+        uncached = edits.set_argument(region.site, "cache_enabled", "False", of=("autocast",))
+        yield Finding(
+            "one autocast region spans several updates, so the forward pass keeps using the first weights",
+            labels=(
+                Label(region.site, "this region keeps its 16-bit copies of the weights until it ends"),
+                Label(stale.step_site, "the weights are updated inside it"),
+            ),
+            evidence=("after an update, the forward pass read the cached copies and cast no weight again",),
+            fixes=(narrow, edits.edited(disable_cache(), uncached)),
+        )

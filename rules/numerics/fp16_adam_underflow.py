@@ -14,21 +14,48 @@ Keep the trainable weights in fp32 and use autocast for speed. A larger `eps` is
 - https://discuss.pytorch.org/t/adam-half-precision-nans/1765
 """
 
+from __future__ import annotations
+
+from collections.abc import Iterator
 from math import isfinite
+from typing import TYPE_CHECKING
 
 from ampdoctor.model.explanation import Fit, Lead
 from ampdoctor.model.failure import Failure
-from ampdoctor.model.finding import Finding, Fix, Severity
-from ampdoctor.rulekit import clues, losses, remedies
+from ampdoctor.model.finding import Finding, Fix, Label, Severity
+from ampdoctor.rulekit import (
+    clues,
+    edits,
+    labels,
+    losses,
+    phrases,
+    remedies,
+    repairs,
+    seen,
+)
 from ampdoctor.rulekit.rule import Rule
+
+if TYPE_CHECKING:
+    from ampdoctor.model.trace import Trace
 
 rule = Rule(
     name="fp16-adam-underflow",
     severity=Severity.ERROR,
     page=__doc__,
-    hides=("nonfinite-loss", "fp16-forward-overflow"),
+    needs=("backward",),
+    hides=(
+        "nonfinite-loss",
+        "fp16-forward-overflow",
+        "fp16-without-scaler",
+        "precision-drift",
+        "fp16-headroom",
+        "loss-scale-collapse",
+    ),
     avoid=("raising `eps` when the weights are already fp32. It only slows learning.",),
 )
+
+SMALLEST_USEFUL_EPS = 1e-5
+SHARE_WITHOUT_VARIANCE = 0.1
 
 
 def raise_eps() -> Fix:
@@ -58,3 +85,31 @@ def _(failure: Failure) -> Lead | None:
         fixes=(*remedies.fp32_master_weights(setup), raise_eps()),
     )
     return Lead(finding, fit, "the trainable weights are stored in fp16, and SGD does not fail")
+
+
+@rule.in_trace
+def _(trace: Trace) -> Iterator[Finding]:
+    applied = next((attempt for attempt in trace.attempts if attempt.outcome == "applied"), None)
+    if applied is None or not (applied.finite_loss and applied.finite_gradients):
+        return
+    for optimizer in trace.optimizers:
+        held = [each for each in seen.optimized(trace, "float16") if optimizer.index in each.optimizers]
+        parameters = [each for each in held if "float16" in each.state_dtypes]
+        broken = [each for each in parameters if not (each.finite and each.state_finite)]
+        lost = seen.share_of_elements(parameters, "variance_lost")
+        tiny_eps = (optimizer.eps or 0) < SMALLEST_USEFUL_EPS
+        if not optimizer.adaptive or not (broken or (tiny_eps and lost > SHARE_WITHOUT_VARIANCE)):
+            continue
+        more_eps = edits.set_argument(optimizer.site, "eps", "1e-4") if optimizer.direct else None
+        yield Finding(
+            f"{optimizer.kind} updates {phrases.counted(len(parameters), 'fp16 parameter')} directly, "
+            "and its second moment underflows",
+            labels=(*labels.origins(parameters), Label(optimizer.site, "its state takes their dtype")),
+            evidence=(
+                f"the first gradients were finite, and {len(broken)} tensors no longer are: {labels.names(broken)}"
+                if broken
+                else f"the second moment is 0 for {lost:.0%} of the elements with momentum, so their updates explode",
+            ),
+            fixes=(*repairs.fp32_master_weights(trace, parameters), edits.edited(raise_eps(), more_eps)),
+        )
+        return

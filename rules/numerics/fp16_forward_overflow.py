@@ -16,21 +16,42 @@ Train in bf16 if the GPU has it. Otherwise keep the module that overflows in fp3
 - https://github.com/kohya-ss/sd-scripts/issues/653
 """
 
+from __future__ import annotations
+
+from collections.abc import Iterator
 from math import isfinite
+from typing import TYPE_CHECKING
 
 from ampdoctor.model.explanation import Fit, Lead
 from ampdoctor.model.failure import Failure
-from ampdoctor.model.finding import Finding, Fix, Severity
+from ampdoctor.model.finding import Finding, Fix, Label, Severity
 from ampdoctor.model.setup import Setup
-from ampdoctor.rulekit import clues, losses, remedies
+from ampdoctor.rulekit import (
+    clues,
+    labels,
+    losses,
+    remedies,
+    repairs,
+)
 from ampdoctor.rulekit.rule import Harmful, Rule
 from ampdoctor.rulekit.wordings import Hit
+
+if TYPE_CHECKING:
+    from ampdoctor.model.trace import Trace
 
 rule = Rule(
     name="fp16-forward-overflow",
     severity=Severity.ERROR,
     page=__doc__,
-    hides=("nonfinite-loss", "loss-scale-collapse", "scaler-calibrating"),
+    needs=("ops", "values"),
+    hides=(
+        "nonfinite-loss",
+        "loss-scale-collapse",
+        "scaler-calibrating",
+        "fp16-headroom",
+        "fp16-without-scaler",
+        "precision-drift",
+    ),
     avoid=(
         "tuning the loss scale or the clipping. Neither touches the forward pass.",
         Harmful("`nan_to_num`. It hides the overflow and trains on wrong values.", sign=r"nan_to_num"),
@@ -89,3 +110,34 @@ def _(failure: Failure) -> Lead | None:
         fixes=(*fixes(failure.setup), remedies.find_first_nonfinite(failure.setup)),
     )
     return Lead(finding, fit, TELL)
+
+
+@rule.in_trace
+def _(trace: Trace) -> Iterator[Finding]:
+    first = next((each for each in trace.nonfinite if each.scale is None), None)
+    if (
+        first is None
+        or first.op.phase != "forward"
+        or "float16" not in first.op.outputs
+        or first.input_magnitude is None
+    ):
+        return
+    replay = next((each for each in trace.replays if each.loss is not None and not isfinite(each.loss)), None)
+    in_fp32 = replay.reference_loss if replay else None
+    # Without a replay, a NaN or a division's inf may as well come from the formula as from the dtype.
+    is_overflow = first.value == "inf" and not first.op.name.startswith(("div", "log", "reciprocal", "rsqrt"))
+    if not (is_overflow if in_fp32 is None else isfinite(in_fp32)):
+        return
+    yield Finding(
+        f"{labels.op_text(first.op)} goes outside the range of fp16, and the loss is not finite",
+        labels=(Label(first.op.site, f"the first {first.value} is made under this line"), labels.half_source(trace)),
+        evidence=(
+            labels.first_nonfinite_text(first),
+            "" if in_fp32 is None else f"the same batch gives a loss of {in_fp32:.4g} in fp32",
+        ),
+        fixes=(
+            *repairs.switch_to_bf16(trace),
+            repairs.train_in_fp32(trace),
+            remedies.compute_in_fp32(first.op.module or "that line"),
+        ),
+    )

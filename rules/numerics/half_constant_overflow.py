@@ -15,11 +15,26 @@ Take the value from the tensor that is being filled: `torch.finfo(scores.dtype).
 - https://github.com/unit8co/darts/pull/3087
 """
 
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
 from ampdoctor.model.failure import Failure
 from ampdoctor.model.finding import Finding, Fix, Severity
-from ampdoctor.rulekit import messages
+from ampdoctor.rulekit import (
+    edits,
+    labels,
+    messages,
+    phrases,
+    seen,
+    source_lines,
+)
 from ampdoctor.rulekit.rule import Rule
 from ampdoctor.rulekit.wordings import HALF, Hit
+
+if TYPE_CHECKING:
+    from ampdoctor.model.trace import Trace
 
 rule = Rule(
     name="half-constant-overflow",
@@ -30,6 +45,8 @@ rule = Rule(
 )
 
 ERRORS = ("value cannot be converted to type {} without overflow", "value cannot be converted to type {}")
+# The methods that fill a tensor with a constant, and the position of that constant.
+FILLS = {"masked_fill": 1, "masked_fill_": 1, "fill_": 0, "index_fill": 2, "index_fill_": 2, "new_full": 1}
 
 
 def use_finfo() -> Fix:
@@ -44,3 +61,30 @@ def _(failure: Failure, hit: Hit) -> Finding | None:
     if hit.dtypes[0] not in HALF:
         return None
     return Finding(f"a constant is too large for {messages.short(hit.dtypes[0])}", fixes=(use_finfo(),))
+
+
+@rule.in_trace
+def _(trace: Trace) -> Iterator[Finding]:
+    hit, op = seen.crash(trace, ERRORS), trace.failed_op
+    if hit is None or op is None or hit.dtypes[0] not in HALF:
+        return
+    dtype = hit.dtypes[0]
+    filled = next((operand for operand in op.operands if operand.dtype == dtype), None)
+    constant = max(op.scalars, key=abs, default=None)
+    call = source_lines.call_at(trace, op.site, *FILLS) if op.direct else None
+    subject = "a constant" if constant is None else f"the constant {constant:g}"
+    edit = None
+    if call is not None:
+        name = source_lines.callee_of(call)
+        limit = f"torch.finfo($receiver.dtype).{'max' if constant and constant > 0 else 'min'}"
+        edit = edits.set_argument(op.site, "value", limit, of=(name,), position=FILLS[name])
+    yield Finding(
+        f"{subject} is too large for {phrases.short_dtype(dtype)}",
+        labels=(
+            labels.failure(trace, "it is written here"),
+            labels.operand(filled, "the tensor") if filled else labels.mode(trace),
+        ),
+        evidence=(labels.error_text(trace),),
+        fixes=(edits.edited(use_finfo(), edit),),
+        explains_crash=True,
+    )

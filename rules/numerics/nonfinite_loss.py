@@ -16,20 +16,37 @@ Set `logging_nan_inf_filter=False` and find the first tensor that is not finite.
 - https://github.com/huggingface/trl/issues/1199
 """
 
+from __future__ import annotations
+
 import re
+from collections.abc import Iterator
+from math import isfinite
+from typing import TYPE_CHECKING
 
 from ampdoctor.model.explanation import Fit, Lead
 from ampdoctor.model.failure import Failure
-from ampdoctor.model.finding import Finding, Fix, Severity
+from ampdoctor.model.finding import Finding, Fix, Label, Severity
 from ampdoctor.model.setup import Setup
-from ampdoctor.rulekit import clues, losses, messages, remedies
+from ampdoctor.rulekit import (
+    clues,
+    labels,
+    losses,
+    messages,
+    remedies,
+    repairs,
+    seen,
+)
 from ampdoctor.rulekit.rule import Rule
 from ampdoctor.rulekit.wordings import Hit
+
+if TYPE_CHECKING:
+    from ampdoctor.model.trace import Trace
 
 rule = Rule(
     name="nonfinite-loss",
     severity=Severity.ERROR,
     page=__doc__,
+    hides=("precision-drift", "fp16-headroom"),
     avoid=("reading a loss of 0.0 as convergence.",),
 )
 
@@ -96,3 +113,41 @@ def _(failure: Failure) -> Lead | None:
     if not symptom:
         return None
     return Lead(Finding(symptom, fixes=fixes(failure.setup)), Fit.PLAUSIBLE, TELL)
+
+
+@rule.in_trace
+def _(trace: Trace) -> Iterator[Finding]:
+    bad_loss = any(call.value is not None and not isfinite(call.value) for call in seen.calls(trace, "backward"))
+    bad_loss |= any(not attempt.finite_loss for attempt in trace.attempts)
+    bad_loss |= bool(trace.nonfinite) and not trace.progress.backwards and bool(trace.optimizers)
+    bad_step = any(attempt.outcome == "applied" and not attempt.finite_gradients for attempt in trace.attempts)
+    broken = [each for each in seen.trainable(trace) if not (each.finite and each.state_finite)]
+    if not (bad_loss or bad_step or broken):
+        return
+    # A scaler's skipped overflows are no part of it.
+    first = next((each for each in trace.nonfinite if each.scale is None), None)
+    replay = next((each for each in trace.replays if each.loss is not None and not isfinite(each.loss)), None)
+    cured_by_fp32 = replay is not None and replay.reference_loss is not None and isfinite(replay.reference_loss)
+    inspect = Fix(
+        "look at what that op is given",
+        "Check the data for NaN, and a division, logarithm or square root for a zero or negative input. If the first "
+        "updates were finite, lower the learning rate.",
+    )
+    yield Finding(
+        "the gradients are not finite, and the update applies them"
+        if bad_step and trace.attempts[0].finite_loss
+        else "the loss is not finite"
+        if bad_loss
+        else "the weights or the optimizer's state are no longer finite",
+        labels=(
+            Label(first.op.site, "it starts under this line")
+            if first
+            else labels.optimizer(trace, "this updates them"),
+        ),
+        evidence=(
+            labels.first_nonfinite_text(first) if first else "",
+            f"the same batch is {'finite' if cured_by_fp32 else 'not finite either'} in fp32" if replay else "",
+            f"not finite after the updates: {labels.names(broken)}" if broken else "",
+        ),
+        fixes=(repairs.train_in_fp32(trace), inspect) if cured_by_fp32 else (inspect,),
+    )

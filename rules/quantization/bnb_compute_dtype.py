@@ -14,10 +14,22 @@ Set `bnb_4bit_compute_dtype` to the 16-bit dtype that you train in.
 - https://github.com/bitsandbytes-foundation/bitsandbytes/pull/2077
 """
 
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
 from ampdoctor.model.failure import Failure
-from ampdoctor.model.finding import Finding, Fix, Severity
+from ampdoctor.model.finding import Finding, Fix, Label, Severity
+from ampdoctor.rulekit import (
+    edits,
+    seen,
+)
 from ampdoctor.rulekit.rule import Harmful, Rule
 from ampdoctor.rulekit.wordings import Hit
+
+if TYPE_CHECKING:
+    from ampdoctor.model.trace import Trace
 
 rule = Rule(
     name="bnb-compute-dtype",
@@ -46,3 +58,16 @@ def _(failure: Failure, hit: Hit) -> Finding:
     return Finding(
         "the 4-bit layers compute in fp32, which is slow but correct", fixes=(set_compute_dtype(hit.dtypes[0]),)
     )
+
+
+@rule.in_trace
+def _(trace: Trace) -> Iterator[Finding]:
+    load, precision = seen.quantized_load(trace), trace.setup.precision
+    if load and load.compute_dtype == "float32" and (precision or seen.warnings(trace, WARNINGS)):
+        dtype = precision or "float16"
+        edit = edits.set_argument(load.quantization_site, "bnb_4bit_compute_dtype", f"torch.{dtype}")
+        yield Finding(
+            "the 4-bit layers compute in fp32, which is slow but correct",
+            labels=(Label(load.quantization_site or load.site, "the compute dtype is fp32 unless it is set here"),),
+            fixes=(edits.edited(set_compute_dtype(dtype), edit),),
+        )

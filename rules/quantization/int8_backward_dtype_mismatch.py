@@ -15,12 +15,27 @@ Upgrade bitsandbytes, or use 4-bit or unquantized LoRA. This rests on the source
 - https://github.com/tloen/alpaca-lora/issues/203
 """
 
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
 from ampdoctor.model.explanation import Fit, Lead
 from ampdoctor.model.failure import Failure
-from ampdoctor.model.finding import Finding, Fix, Severity
-from ampdoctor.rulekit import clues, messages, remedies
+from ampdoctor.model.finding import Finding, Fix, Label, Severity
+from ampdoctor.rulekit import (
+    clues,
+    labels,
+    messages,
+    mismatches,
+    remedies,
+    seen,
+)
 from ampdoctor.rulekit.rule import Rule
 from ampdoctor.rulekit.wordings import Hit
+
+if TYPE_CHECKING:
+    from ampdoctor.model.trace import Trace
 
 rule = Rule(
     name="int8-backward-dtype-mismatch",
@@ -60,3 +75,19 @@ def _(failure: Failure, hit: Hit) -> Lead | None:
         fixes=fixes(),
     )
     return Lead(finding, fit, "the traceback ends in `backward` in bitsandbytes/autograd/_functions.py")
+
+
+@rule.in_trace
+def _(trace: Trace) -> Iterator[Finding]:
+    if found := mismatches.mismatch(trace, "int8-backward"):
+        load = seen.quantized_load(trace)
+        yield Finding(
+            f"bitsandbytes {trace.setup.versions.get('bitsandbytes', '')} mixes {found.dtypes} in its 8-bit backward",
+            labels=(
+                Label(load.quantization_site or load.site if load else None, "8-bit is chosen here"),
+                labels.failure(trace),
+            ),
+            evidence=(found.evidence(),),
+            fixes=fixes(),
+            explains_crash=True,
+        )

@@ -15,10 +15,21 @@ Ignore it.
 - https://github.com/huggingface/trl/issues/582
 """
 
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
 from ampdoctor.model.failure import Failure
 from ampdoctor.model.finding import Finding, Fix, Severity
+from ampdoctor.rulekit import (
+    seen,
+)
 from ampdoctor.rulekit.rule import Rule
 from ampdoctor.rulekit.wordings import Hit
+
+if TYPE_CHECKING:
+    from ampdoctor.model.trace import Trace
 
 rule = Rule(
     name="int8-cast-warning",
@@ -37,3 +48,9 @@ def ignore() -> Fix:
 @rule.in_paste(warning=WARNINGS)
 def _(failure: Failure, hit: Hit) -> Finding:
     return Finding("the 8-bit kernel casts its inputs to fp16, as it always does", fixes=(ignore(),))
+
+
+@rule.in_trace
+def _(trace: Trace) -> Iterator[Finding]:
+    if seen.warnings(trace, WARNINGS):
+        yield Finding("the 8-bit kernel casts its inputs to fp16, as it always does", fixes=(ignore(),))

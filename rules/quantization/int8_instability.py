@@ -15,18 +15,30 @@ Use 4-bit or 16-bit LoRA, or a newer GPU. No maintainer has confirmed the cause.
 - https://github.com/tloen/alpaca-lora/issues/170
 """
 
+from __future__ import annotations
+
+from collections.abc import Iterator
 from math import isfinite
+from typing import TYPE_CHECKING
 
 from ampdoctor.model.explanation import Fit, Lead
 from ampdoctor.model.failure import Failure
-from ampdoctor.model.finding import Finding, Severity
-from ampdoctor.rulekit import losses, remedies
+from ampdoctor.model.finding import Finding, Label, Severity
+from ampdoctor.rulekit import (
+    losses,
+    remedies,
+    seen,
+)
 from ampdoctor.rulekit.rule import Rule
+
+if TYPE_CHECKING:
+    from ampdoctor.model.trace import Trace
 
 rule = Rule(
     name="int8-instability",
     severity=Severity.WARNING,
     page=__doc__,
+    needs=("backward",),
     hides=("nonfinite-loss", "fp16-forward-overflow", "int8-cast-warning"),
     avoid=("clearing caches or swapping tokenizers. Neither has a part in it.",),
 )
@@ -53,3 +65,22 @@ def _(failure: Failure) -> Lead | None:
         fixes=(remedies.leave_8bit(), remedies.find_first_nonfinite(setup)),
     )
     return Lead(finding, fit, "the model is loaded in 8-bit, and trains in 4-bit or 16-bit")
+
+
+@rule.in_trace
+def _(trace: Trace) -> Iterator[Finding]:
+    setup, load = trace.setup, seen.quantized_load(trace)
+    if setup.quantization != "8bit":
+        return
+    peak = max((call.value for call in seen.calls(trace, "backward") if call.value and isfinite(call.value)), default=0)
+    exploded = peak > EXPLODED and load is not None and load.causal
+    if exploded or (setup.capability or (9, 0)) < (7, 5):
+        yield Finding(
+            f"the loss of this 8-bit model reaches {peak:g}"
+            if exploded
+            else f"the {setup.gpu} has no int8 tensor cores, and 8-bit training on it is often reported to diverge",
+            labels=(
+                Label(load.quantization_site or load.site if load else None, "8-bit is chosen here", "load_in_8bit"),
+            ),
+            fixes=(remedies.leave_8bit(),),
+        )

@@ -15,12 +15,27 @@ Remove the cast, and give the dtype and the device to `from_pretrained`.
 - https://github.com/huggingface/transformers/issues/38717
 """
 
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
 from ampdoctor.model.failure import Failure
-from ampdoctor.model.finding import Finding, Fix, Severity
+from ampdoctor.model.finding import Finding, Fix, Label, Severity
 from ampdoctor.model.setup import Setup
-from ampdoctor.rulekit import clues, remedies
+from ampdoctor.rulekit import (
+    clues,
+    edits,
+    labels,
+    remedies,
+    seen,
+    source_lines,
+)
 from ampdoctor.rulekit.rule import Rule
 from ampdoctor.rulekit.wordings import Hit
+
+if TYPE_CHECKING:
+    from ampdoctor.model.trace import Trace
 
 rule = Rule(
     name="quantized-model-cast",
@@ -57,3 +72,24 @@ def _(failure: Failure, hit: Hit) -> Finding:
         )
         return Finding("accelerate moves the quantized model in a way that this transformers refuses", fixes=(fix,))
     return Finding("a quantized model is cast or moved after loading", fixes=(remove_cast(failure.setup),))
+
+
+@rule.in_trace
+def _(trace: Trace) -> Iterator[Finding]:
+    if trace.crash is None or not seen.crash(trace, ERRORS):
+        return
+    site, load = trace.crash.site, seen.quantized_load(trace)
+    casts = ("half", "float", "bfloat16", "to", "cuda")
+    if source_lines.assigned_name(trace, site) or (load and load.site and site and load.site.line == site.line):
+        edit = edits.rewrite(site, "$receiver", of=casts)
+    else:
+        edit = edits.remove(site, of=casts)
+    yield Finding(
+        "a quantized model is cast or moved after loading",
+        labels=labels.one_for_each_line(
+            labels.failure(trace, "it is cast here"), Label(load.site if load else None, "it is quantized here")
+        ),
+        evidence=(labels.error_text(trace),),
+        fixes=(edits.edited(remove_cast(trace.setup), edit),),
+        explains_crash=True,
+    )

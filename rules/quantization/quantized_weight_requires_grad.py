@@ -16,11 +16,24 @@ Leave the quantized weights frozen and train adapters. Under FSDP, set `bnb_4bit
 - https://github.com/haotian-liu/LLaVA/issues/783
 """
 
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
 from ampdoctor.model.failure import Failure
-from ampdoctor.model.finding import Finding, Fix, Severity
-from ampdoctor.rulekit import clues, remedies
+from ampdoctor.model.finding import Finding, Fix, Label, Severity
+from ampdoctor.rulekit import (
+    clues,
+    labels,
+    remedies,
+    seen,
+)
 from ampdoctor.rulekit.rule import Rule
 from ampdoctor.rulekit.wordings import Hit
+
+if TYPE_CHECKING:
+    from ampdoctor.model.trace import Trace
 
 rule = Rule(
     name="quantized-weight-requires-grad",
@@ -55,4 +68,24 @@ def _(failure: Failure, hit: Hit) -> Finding | None:
         if setup.quantization
         else ("if the model is not quantized, this is an integer tensor and no precision problem",),
         fixes=tuple(fixes),
+    )
+
+
+@rule.in_trace
+def _(trace: Trace) -> Iterator[Finding]:
+    if not (seen.crash(trace, ERRORS) and trace.setup.quantization):
+        return
+    operands = trace.failed_op.operands if trace.failed_op else ()
+    if operands and not any(operand.is_parameter for operand in operands):
+        return
+    load = seen.quantized_load(trace)
+    yield Finding(
+        "a quantized weight, which is stored as integers, is being unfrozen",
+        labels=(
+            labels.failure(trace, "it is unfrozen here"),
+            Label(load.site if load else None, "the model is quantized here"),
+        ),
+        evidence=tuple(f"{operand.name} is {operand.dtype}" for operand in operands[:1]),
+        fixes=(remedies.train_adapters(trace.setup), skip_packed_weights()),
+        explains_crash=True,
     )

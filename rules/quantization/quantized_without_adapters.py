@@ -16,11 +16,25 @@ Attach LoRA adapters with `get_peft_model`, or load the model unquantized.
 - https://github.com/AGI-Edgerunners/LLM-Adapters/issues/55
 """
 
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
 from ampdoctor.model.failure import Failure
-from ampdoctor.model.finding import Finding, Fix, Severity
-from ampdoctor.rulekit import clues, remedies
+from ampdoctor.model.finding import Finding, Fix, Label, Severity
+from ampdoctor.rulekit import (
+    clues,
+    labels,
+    remedies,
+    repairs,
+    seen,
+)
 from ampdoctor.rulekit.rule import Harmful, Rule
 from ampdoctor.rulekit.wordings import Hit
+
+if TYPE_CHECKING:
+    from ampdoctor.model.trace import Trace
 
 rule = Rule(
     name="quantized-without-adapters",
@@ -62,3 +76,21 @@ def _(failure: Failure, hit: Hit) -> Finding:
         "the checkpoint is quantized with a method that cannot be trained; bitsandbytes with adapters can",
         fixes=(load_unquantized(), remedies.train_adapters(failure.setup)),
     )
+
+
+@rule.in_trace
+def _(trace: Trace) -> Iterator[Finding]:
+    if hit := seen.crash(trace, NO_ADAPTERS + METHOD_CANNOT_TRAIN):
+        load = seen.quantized_load(trace) or next(iter(trace.loads), None)
+        trainable = hit.wording in NO_ADAPTERS
+        yield Finding(
+            "the model is quantized and has no trainable adapters"
+            if trainable
+            else "the checkpoint is quantized with a method that cannot be trained",
+            labels=(
+                Label(load.site if load else None, "it is loaded quantized here"),
+                labels.failure(trace, "Trainer refuses it"),
+            ),
+            fixes=(repairs.train_adapters(trace), load_unquantized()) if trainable else (load_unquantized(),),
+            explains_crash=True,
+        )

@@ -16,17 +16,32 @@ Train in bf16 with no scaler, or keep the trainable parameters in fp32.
 - https://github.com/huggingface/trl/issues/4901
 """
 
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
 from ampdoctor.model.failure import Failure
 from ampdoctor.model.finding import Finding, Fix, Severity
 from ampdoctor.model.setup import Setup
-from ampdoctor.rulekit import remedies
+from ampdoctor.rulekit import (
+    labels,
+    phrases,
+    remedies,
+    repairs,
+    seen,
+)
 from ampdoctor.rulekit.rule import Rule
 from ampdoctor.rulekit.wordings import Hit
+
+if TYPE_CHECKING:
+    from ampdoctor.model.trace import Trace
 
 rule = Rule(
     name="bf16-params-with-scaler",
     severity=Severity.ERROR,
     page=__doc__,
+    hides=("bf16-update-underflow",),
     avoid=("reinstalling CUDA or torch. The installation is not at fault.", remedies.HALVE_THE_MODEL),
 )
 
@@ -45,4 +60,21 @@ def _(failure: Failure, hit: Hit) -> Finding:
     return Finding(
         "some trainable parameters are bf16, and fp16's GradScaler cannot unscale bf16 gradients",
         fixes=fixes(failure.setup),
+    )
+
+
+@rule.in_trace
+def _(trace: Trace) -> Iterator[Finding]:
+    crashed = seen.crash(trace, ERRORS) is not None
+    parameters = seen.optimized(trace, "bfloat16")
+    unscaled_on_cpu = trace.environment.device == "cpu" and seen.calls(trace, "unscale", "scaler-step")
+    if not (crashed or (parameters and (unscaled_on_cpu or seen.would_scale_on_a_gpu(trace)))):
+        return
+    subject = phrases.counted_are(len(parameters), "trainable parameter")
+    yield Finding(
+        f"{subject} bf16, and GradScaler cannot unscale bf16 gradients on CUDA",
+        labels=(*labels.origins(parameters), labels.scaling(trace), labels.failure(trace) if crashed else labels.NONE),
+        evidence=(labels.names(parameters), "" if crashed else "it ran here only because this is a CPU"),
+        fixes=(*repairs.fp32_master_weights(trace, parameters), *repairs.switch_to_bf16(trace)),
+        explains_crash=crashed,
     )

@@ -19,18 +19,34 @@ adapters. On an Ampere or newer GPU, bf16 needs no scaler at all.
 - https://github.com/huggingface/peft/issues/341
 """
 
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
 from ampdoctor.model.failure import Failure
 from ampdoctor.model.finding import Finding, Fix, Severity
 from ampdoctor.model.setup import Setup
-from ampdoctor.rulekit import clues, messages, remedies
+from ampdoctor.rulekit import (
+    clues,
+    labels,
+    messages,
+    phrases,
+    remedies,
+    repairs,
+    seen,
+)
 from ampdoctor.rulekit.rule import Harmful, Rule
 from ampdoctor.rulekit.wordings import Hit
+
+if TYPE_CHECKING:
+    from ampdoctor.model.trace import Trace
 
 rule = Rule(
     name="fp16-params-with-scaler",
     severity=Severity.ERROR,
     page=__doc__,
-    hides=("nonfinite-loss", "fp16-adam-underflow"),
+    hides=("nonfinite-loss", "fp16-adam-underflow", "fp16-without-scaler", "scaler-calibrating"),
     avoid=(
         Harmful(
             "setting `fp16=False` alone. The error goes away, and Adam then turns the fp16 weights into NaN.",
@@ -70,4 +86,23 @@ def _(failure: Failure, hit: Hit) -> Finding:
         "some trainable parameters are fp16, and GradScaler refuses fp16 gradients",
         evidence=tuple(evidence),
         fixes=advice,
+    )
+
+
+@rule.in_trace
+def _(trace: Trace) -> Iterator[Finding]:
+    crashed = seen.crash(trace, messages.UNSCALE_FP16) is not None
+    parameters = seen.optimized(trace, "float16")
+    if not (crashed or (parameters and seen.would_scale_on_a_gpu(trace))):
+        return
+    subject = phrases.counted_are(len(parameters), "trainable parameter")
+    yield Finding(
+        f"{subject} fp16, and GradScaler refuses fp16 gradients",
+        labels=(*labels.origins(parameters), labels.scaling(trace), labels.failure(trace) if crashed else labels.NONE),
+        evidence=(
+            labels.names(parameters),
+            "" if crashed else 'the CPU ran it with no scaler; a GPU raises "Attempting to unscale FP16 gradients"',
+        ),
+        fixes=(*repairs.fp32_master_weights(trace, parameters), *repairs.switch_to_bf16(trace)),
+        explains_crash=crashed,
     )

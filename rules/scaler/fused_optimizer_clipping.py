@@ -16,10 +16,24 @@ Pass `fused=False` to the optimizer, or drop automatic clipping. Use LBFGS witho
 - https://github.com/Lightning-AI/pytorch-lightning/issues/21435
 """
 
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
 from ampdoctor.model.failure import Failure
-from ampdoctor.model.finding import Finding, Fix, Severity
+from ampdoctor.model.finding import Finding, Fix, Label, Severity
+from ampdoctor.rulekit import (
+    edits,
+    labels,
+    repairs,
+    seen,
+)
 from ampdoctor.rulekit.rule import Rule
 from ampdoctor.rulekit.wordings import Hit
+
+if TYPE_CHECKING:
+    from ampdoctor.model.trace import Trace
 
 rule = Rule(
     name="fused-optimizer-clipping",
@@ -48,3 +62,27 @@ def _(failure: Failure, hit: Hit) -> Finding:
 def _(failure: Failure, hit: Hit) -> Finding:
     fix = Fix("use LBFGS in fp32", 'Set `precision="32-true"`, or change to an optimizer such as AdamW.')
     return Finding("LBFGS cannot be used with fp16 loss scaling", fixes=(fix,))
+
+
+@rule.in_trace
+def _(trace: Trace) -> Iterator[Finding]:
+    optimizer, request = seen.optimizer(trace), trace.request
+    if seen.crash(trace, CLIPPING):
+        yield Finding(
+            "Lightning cannot clip gradients for a fused optimizer under mixed precision",
+            labels=(
+                Label(optimizer.site if optimizer else None, "the optimizer is fused here", "fused"),
+                Label(request.site if request else None, "clipping is switched on here", "gradient_clip_val"),
+            ),
+            fixes=(
+                edits.edited(unfuse(), edits.set_argument(optimizer.site if optimizer else None, "fused", "False")),
+            ),
+            explains_crash=True,
+        )
+    elif seen.crash(trace, LBFGS):
+        yield Finding(
+            "LBFGS cannot be used with fp16 loss scaling",
+            labels=(labels.mode(trace), labels.optimizer(trace, "LBFGS is built here")),
+            fixes=(repairs.train_in_fp32(trace),),
+            explains_crash=True,
+        )

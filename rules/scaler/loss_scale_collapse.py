@@ -16,18 +16,35 @@ Train in bf16 if the GPU has it. Otherwise find the first layer or batch that is
 - https://github.com/NVIDIA/apex/issues/834
 """
 
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import takewhile
+from typing import TYPE_CHECKING
+
 from ampdoctor.model.explanation import Lead
 from ampdoctor.model.failure import Failure
-from ampdoctor.model.finding import Finding, Fix, Severity
+from ampdoctor.model.finding import Finding, Fix, Label, Severity
 from ampdoctor.model.setup import Setup
-from ampdoctor.rulekit import clues, losses, messages, remedies
+from ampdoctor.rulekit import (
+    clues,
+    labels,
+    losses,
+    messages,
+    remedies,
+    repairs,
+)
 from ampdoctor.rulekit.rule import Harmful, Rule
 from ampdoctor.rulekit.wordings import Hit
+
+if TYPE_CHECKING:
+    from ampdoctor.model.trace import Trace
 
 rule = Rule(
     name="loss-scale-collapse",
     severity=Severity.ERROR,
     page=__doc__,
+    needs=("backward", "values"),
     hides=("nonfinite-loss", "scaler-calibrating"),
     avoid=(
         Harmful(
@@ -60,3 +77,31 @@ def _(failure: Failure) -> Lead | None:
     else:
         return None
     return Lead(Finding(message, fixes=fixes(failure.setup)), tell=TELL)
+
+
+@rule.in_trace
+def _(trace: Trace) -> Iterator[Finding]:
+    skips = list(takewhile(lambda attempt: attempt.outcome == "skipped", reversed(trace.attempts)))
+    ended_by_probe = trace.stopped is not None and trace.stopped.why in ("failed", "gave-up")
+    if not (ended_by_probe and skips and all(attempt.finite_loss for attempt in skips)):
+        return
+    lowest = min(attempt.scale or 1.0 for attempt in skips)
+    if len(trace.scalers) > len(skips) / 2 > 1:
+        yield Finding(
+            "a new GradScaler is built for every step, so the loss scale never comes down and every update is skipped",
+            labels=(labels.scaling(trace),),
+            fixes=(Fix("build the scaler once", "Move `GradScaler(...)` above the training loop."),),
+        )
+    elif lowest < 1:
+        first = next((each for each in reversed(trace.nonfinite) if each.op.phase == "backward"), None)
+        guard = Fix(
+            "keep that op away from its singular point",
+            "A square root, logarithm, norm or division has no finite gradient at 0. Add a small constant, as in "
+            "`(x + 1e-6).sqrt()`, and compute it in float32. If the op is harmless, try bf16.",
+        )
+        yield Finding(
+            f"the loss is finite, but the gradients are not at any loss scale down to {lowest:.2g}",
+            labels=(Label(first.op.site if first else None, "its backward is not finite"), labels.scaling(trace)),
+            evidence=(labels.first_nonfinite_text(first) if first else "", "the scaler would skip every update"),
+            fixes=(guard, *repairs.switch_to_bf16(trace), repairs.train_in_fp32(trace)),
+        )

@@ -17,19 +17,32 @@ bug: step the optimizer first.
 - https://github.com/Lightning-AI/pytorch-lightning/issues/5558
 """
 
+from __future__ import annotations
+
+from collections.abc import Iterator
 from math import isfinite
+from typing import TYPE_CHECKING
 
 from ampdoctor.model.explanation import Fit, Lead
 from ampdoctor.model.failure import Failure
 from ampdoctor.model.finding import Finding, Fix, Severity
-from ampdoctor.rulekit import clues, losses, messages
+from ampdoctor.rulekit import (
+    clues,
+    losses,
+    messages,
+    phrases,
+)
 from ampdoctor.rulekit.rule import Harmful, Rule
 from ampdoctor.rulekit.wordings import Hit
+
+if TYPE_CHECKING:
+    from ampdoctor.model.trace import Trace
 
 rule = Rule(
     name="scaler-calibrating",
     severity=Severity.NOTE,
     page=__doc__,
+    needs=("backward", "values"),
     avoid=(
         Harmful(
             "adding `optimizer.step()` next to `scaler.step()`. It applies the overflowed gradients that were skipped.",
@@ -95,3 +108,19 @@ def _(failure: Failure) -> Finding | None:
         evidence=("the log ends on a skipped step: check that the skips stop",) if unfinished else (),
         fixes=(ignore(),),
     )
+
+
+@rule.in_trace
+def _(trace: Trace) -> Iterator[Finding]:
+    skips = [attempt for attempt in trace.attempts if attempt.outcome == "skipped"]
+    last = trace.attempts[-1] if trace.attempts else None
+    if skips and last and last.outcome == "applied" and all(attempt.finite_loss for attempt in skips):
+        scale = last.scale or 1.0
+        yield Finding(
+            f"the scaler skipped {phrases.counted(len(skips), 'update')}, "
+            f"and the gradients are finite at a scale of {scale:g}",
+            evidence=(
+                "a scale below 1 means a very large loss: average it, or normalise the targets" if scale < 1 else "",
+            ),
+            fixes=(ignore(),),
+        )

@@ -17,12 +17,25 @@ Unscale and clip once per optimizer step, and end each step with `scaler.update(
 - https://github.com/huggingface/accelerate/issues/641
 """
 
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
 from ampdoctor.model.failure import Failure
-from ampdoctor.model.finding import Finding, Fix, Severity
+from ampdoctor.model.finding import Finding, Fix, Label, Severity
 from ampdoctor.model.setup import Setup
-from ampdoctor.rulekit import clues
+from ampdoctor.rulekit import (
+    clues,
+    edits,
+    labels,
+    seen,
+)
 from ampdoctor.rulekit.rule import Rule
 from ampdoctor.rulekit.wordings import Hit
+
+if TYPE_CHECKING:
+    from ampdoctor.model.trace import Trace
 
 rule = Rule(
     name="scaler-call-order",
@@ -68,6 +81,14 @@ def scale_the_loss() -> Fix:
     )
 
 
+def skip_empty_state() -> Fix:
+    return Fix(
+        "skip the scaler's empty state when resuming",
+        "Call `scaler.load_state_dict(state)` only `if state:`, or resume with the same AMP settings as the run that "
+        "saved the checkpoint. A fresh scaler calibrates within a few steps.",
+    )
+
+
 @rule.in_paste(error=UNSCALED_TWICE)
 def _(failure: Failure, hit: Hit) -> Finding:
     fixes = [unscale_once(failure.setup), update_after_step()]
@@ -94,9 +115,47 @@ def _(failure: Failure, hit: Hit) -> Finding:
 
 @rule.in_paste(error=EMPTY_STATE)
 def _(failure: Failure, hit: Hit) -> Finding:
-    fix = Fix(
-        "skip the scaler's empty state when resuming",
-        "Call `scaler.load_state_dict(state)` only `if state:`, or resume with the same AMP settings as the run that "
-        "saved the checkpoint. A fresh scaler calibrates within a few steps.",
+    return Finding(
+        "the checkpoint was saved with loss scaling off, and is resumed with it on", fixes=(skip_empty_state(),)
     )
-    return Finding("the checkpoint was saved with loss scaling off, and is resumed with it on", fixes=(fix,))
+
+
+@rule.in_trace
+def _(trace: Trace) -> Iterator[Finding]:
+    steps, unscales = seen.calls(trace, "scaler-step"), seen.calls(trace, "unscale")
+    failure = labels.failure(trace)
+    if seen.crash(trace, UNSCALED_TWICE) and len(unscales) > 1:
+        first, second = unscales[-2:]
+        fix = unscale_once(trace.setup)
+        if first.site == second.site:
+            marks: tuple[Label, ...] = (Label(second.site, "this runs on every micro-batch, with no step in between"),)
+        else:
+            marks = (Label(second.site, "they are unscaled again here"), Label(first.site, "they are unscaled here"))
+            spare = second if second.direct else first
+            removal = Fix("remove the second `unscale_`", "Gradients may be unscaled only once between two updates.")
+            fix = edits.edited(removal, edits.remove(spare.site, of=("unscale_", "unscale_gradients")))
+        message, fixes = "the gradients are unscaled twice in one optimizer step", (fix,)
+    elif seen.crash(trace, STEPPED_TWICE + UNSCALED_AFTER_STEP) and steps:
+        # With several optimizers, the update belongs after the last one's step.
+        last = steps[-2] if seen.crash(trace, STEPPED_TWICE) and len(steps) > 1 else steps[-1]
+        missing = not seen.calls(trace, "update") and len({call.site for call in steps}) <= len(trace.optimizers)
+        insertion = edits.insert_after(last.site, "$receiver.update()") if missing and last.direct else None
+        message = "the scaler is used again after `step()`, with no `update()` in between"
+        marks = (Label(last.site, "no `scaler.update()` follows this step"),)
+        fixes = (edits.edited(update_after_step(), insertion),)
+    elif seen.crash(trace, NEVER_SCALED):
+        backward, name = seen.first_call(trace, "backward"), seen.scaler_name(trace)
+        site = backward.site if backward else None
+        scaling = (
+            edits.rewrite(site, f"{name}.scale($receiver).backward($arguments)", of=("backward",)) if name else None
+        )
+        message = "the scaler steps before any loss has been scaled"
+        marks, fixes = (Label(site, "this loss is not scaled"),), (edits.edited(scale_the_loss(), scaling),)
+    elif seen.crash(trace, EMPTY_STATE):
+        message = "the checkpoint was saved with loss scaling off, and is resumed with it on"
+        marks, fixes = (), (skip_empty_state(),)
+    else:
+        return
+    if all(mark.site != failure.site for mark in marks):
+        marks = (*marks, failure)
+    yield Finding(message, labels=marks, evidence=(labels.error_text(trace),), fixes=fixes, explains_crash=True)

@@ -15,10 +15,23 @@ Choose one precision with one flag, and set `"enabled": "auto"` for both `fp16` 
 - https://github.com/shibing624/MedicalGPT/issues/191
 """
 
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
 from ampdoctor.model.failure import Failure
-from ampdoctor.model.finding import Finding, Fix, Severity
+from ampdoctor.model.finding import Finding, Fix, Label, Severity
+from ampdoctor.rulekit import (
+    edits,
+    labels,
+    seen,
+)
 from ampdoctor.rulekit.rule import Harmful, Rule
 from ampdoctor.rulekit.wordings import Hit, find, match
+
+if TYPE_CHECKING:
+    from ampdoctor.model.trace import Trace
 
 rule = Rule(
     name="conflicting-precision-settings",
@@ -74,3 +87,24 @@ def _(failure: Failure, hit: Hit) -> Finding | None:
 @rule.in_paste(error=BOTH_FLAGS)
 def _(failure: Failure, hit: Hit) -> Finding:
     return Finding("both fp16 and bf16 are asked for", fixes=(one_flag(),))
+
+
+@rule.in_trace
+def _(trace: Trace) -> Iterator[Finding]:
+    site = trace.request.site if trace.request else None
+    if seen.crash(trace, BOTH_FLAGS):
+        dropped = "bf16" if trace.setup.lacks_bf16 else "fp16"
+        yield Finding(
+            "both fp16 and bf16 are asked for",
+            labels=(Label(site, "fp16 is on", "fp16"), Label(site, "and so is bf16", "bf16")),
+            fixes=(edits.edited(one_flag(), edits.set_argument(site, dropped, "False")),),
+            explains_crash=True,
+        )
+    elif seen.crash(trace, WITH_DEEPSPEED):
+        yield Finding(
+            "the DeepSpeed config and the other settings ask for different precisions",
+            labels=labels.one_for_each_line(labels.mode(trace), labels.failure(trace)),
+            evidence=(labels.error_text(trace),),
+            fixes=(defer_to_flag(), one_flag()),
+            explains_crash=True,
+        )

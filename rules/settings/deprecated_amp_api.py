@@ -14,10 +14,21 @@ Write `torch.amp.autocast("cuda")` and `torch.amp.GradScaler("cuda")`. Give the 
 - https://github.com/pytorch/pytorch/pull/126527
 """
 
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
 from ampdoctor.model.failure import Failure
-from ampdoctor.model.finding import Finding, Fix, Severity
+from ampdoctor.model.finding import Finding, Fix, Label, Severity
+from ampdoctor.rulekit import (
+    seen,
+)
 from ampdoctor.rulekit.rule import Rule
 from ampdoctor.rulekit.wordings import Hit
+
+if TYPE_CHECKING:
+    from ampdoctor.model.trace import Trace
 
 rule = Rule(
     name="deprecated-amp-api",
@@ -45,3 +56,11 @@ def respell() -> Fix:
 @rule.in_paste(warning=WARNINGS)
 def _(failure: Failure, hit: Hit) -> Finding:
     return Finding("`torch.cuda.amp` is an old spelling that still works", fixes=(respell(),))
+
+
+@rule.in_trace
+def _(trace: Trace) -> Iterator[Finding]:
+    # A library's use of the old spelling is not the user's to mend.
+    if sites := list(dict.fromkeys(warning.site for warning in seen.warnings(trace, WARNINGS) if warning.direct)):
+        marks = tuple(Label(site, "deprecated since torch 2.4") for site in sites)
+        yield Finding("`torch.cuda.amp` is an old spelling that still works", labels=marks, fixes=(respell(),))

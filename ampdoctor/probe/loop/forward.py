@@ -38,7 +38,7 @@ class ForwardWatch:
         """Wrapping the call, unlike a global hook, sees keyword arguments and errors."""
         session = self._session
         models = session.models
-        call = nn.Module._call_impl
+        call: Callable[..., Any] = nn.Module._call_impl
 
         def call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             if not session.journal.open:

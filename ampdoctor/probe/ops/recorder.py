@@ -124,6 +124,7 @@ class Recorder(internals.TorchDispatchMode):
 
         frame = sys._getframe(1)
         autocast = session.autocast.thread.dtype
+        where: Where
         if calls:
             call = calls[-1]
             where = (call.place, sites.user_site(frame, call.frame, call.site), autocast)

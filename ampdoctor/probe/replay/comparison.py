@@ -79,4 +79,5 @@ def _relative_error(real: torch.Tensor, twin: torch.Tensor) -> torch.Tensor:
     # Masks hold infinities, or numbers so large that they would hide everything else.
     unmasked = twin > -1e4
     difference: torch.Tensor = vector_norm((real - twin).where(unmasked, 0))
-    return (difference / vector_norm(twin.where(unmasked, 0))).nan_to_num(0, posinf=torch.inf)
+    size: torch.Tensor = vector_norm(twin.where(unmasked, 0))
+    return (difference / size).nan_to_num(0, posinf=torch.inf)

@@ -1,0 +1,65 @@
+"""Token positions or rotary frequencies are held in 16 bits, which cannot tell neighbouring positions apart.
+
+## What goes wrong
+
+bf16 counts exactly only to 256, and fp16 to 2,048. Past that, several positions round to one number, and a rotary
+frequency's rounding error adds up to a large part of a turn. Nothing is raised; long contexts just train worse. The
+usual routes are a matrix product under autocast, and `model.to(dtype)`, which also casts the `inv_freq` buffer.
+
+It is reported only when the batch is longer than the dtype can count.
+
+## How to fix it
+
+Compute positions and rotary tables in fp32 with autocast off, and cast only the sines and cosines. Pass the dtype to
+`from_pretrained` instead of casting the loaded model.
+
+## Sources
+
+- https://github.com/huggingface/transformers/pull/29285
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from ampdoctor.model.finding import Finding, Fix, Label, Severity
+from ampdoctor.rulekit import (
+    edits,
+    labels,
+    phrases,
+    repairs,
+)
+from ampdoctor.rulekit.rule import Rule
+
+if TYPE_CHECKING:
+    from ampdoctor.model.trace import Trace
+
+rule = Rule(
+    name="low-precision-positions",
+    severity=Severity.WARNING,
+    page=__doc__,
+    needs=("ops",),
+    avoid=("calling `.float()` alone. Autocast lowers the matrix product again.",),
+)
+
+
+@rule.in_trace
+def _(trace: Trace) -> Iterator[Finding]:
+    for found in trace.inexact_positions:
+        dtype = phrases.short_dtype(found.dtype)
+        exact = 256 if found.dtype == "bfloat16" else 2048
+        fix = Fix(
+            "compute the positions in fp32",
+            "Keep `torch.arange` and `inv_freq` in float32, inside `torch.autocast(..., enabled=False)`, and cast only "
+            "the result. For a transformers model, pass the dtype to `from_pretrained` and do not cast it afterwards.",
+        )
+        outside = edits.wrap(found.site, f"torch.autocast({repairs.device_type(trace)}, enabled=False)")
+        yield Finding(
+            f"positions up to {found.largest:,} are computed with {dtype}, which counts exactly only to {exact:,}",
+            labels=labels.one_for_each_line(
+                Label(found.site, "they are used under this line"), Label(found.made_at, f"{dtype} comes from here")
+            ),
+            evidence=(f"in {found.module}" if found.module else "",),
+            fixes=(edits.edited(fix, outside if found.by_autocast else None),),
+        )

@@ -1,0 +1,76 @@
+"""Gradients are clipped while they still carry the loss scale.
+
+## What goes wrong
+
+After `scaler.scale(loss).backward()` every gradient is 65,536 times too large. Clipping to a norm of 1 at that point,
+and unscaling afterwards, hands the optimizer a gradient whose norm is 1/65,536. SGD all but stops, and Adam's `eps`
+swamps the smaller gradients. Nothing is raised; logged gradient norms are in the tens of thousands.
+
+## How to fix it
+
+Call `scaler.unscale_(optimizer)` before clipping. With accelerate, use `accelerator.clip_grad_norm_`, which does so.
+A limit that was itself multiplied by the scale is not reported.
+
+## Sources
+
+- https://github.com/milesial/Pytorch-UNet/pull/470
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from ampdoctor.model.finding import Finding, Fix, Label, Severity
+from ampdoctor.rulekit import (
+    edits,
+    seen,
+)
+from ampdoctor.rulekit.rule import Rule
+
+if TYPE_CHECKING:
+    from ampdoctor.model.site import Site
+    from ampdoctor.model.trace import Trace
+
+rule = Rule(
+    name="clip-before-unscale",
+    severity=Severity.ERROR,
+    page=__doc__,
+    needs=("backward",),
+    avoid=("raising the clipping limit. The scale changes as training goes on, and the true limit with it.",),
+)
+
+# A true limit below this is no limit that anyone chose.
+SMALLEST_MEANT_LIMIT = 0.05
+
+
+@rule.in_trace
+def _(trace: Trace) -> Iterator[Finding]:
+    for clip in seen.calls(trace, "clip"):
+        if not (clip.scaled and clip.scale and clip.value and clip.value / clip.scale < SMALLEST_MEANT_LIMIT):
+            continue
+        scaling = seen.first_call(trace, "scale")
+        yield Finding(
+            "the gradients are clipped before they are unscaled",
+            labels=(
+                Label(clip.site, "they are clipped here"),
+                Label(scaling.site if scaling else None, f"they are scaled by {clip.scale:g} here"),
+            ),
+            evidence=(
+                f"a limit of {clip.value:g} on the scaled gradients is {clip.value / clip.scale:.3g} on the true ones",
+            ),
+            fixes=(unscale_first(trace, clip.optimizer, clip.site),),
+        )
+        return
+
+
+def unscale_first(trace: Trace, index: int | None, site: Site | None) -> Fix:
+    if trace.setup.framework == "accelerate":
+        return Fix("let accelerate clip", "Use `accelerator.clip_grad_norm_(...)`, which calls `unscale_` first.")
+    fix = Fix("unscale before clipping", "Call `scaler.unscale_(optimizer)` just before the clip.")
+    scaler, optimizer = seen.scaler_name(trace), seen.optimizer(trace, index)
+    if not (scaler and optimizer and optimizer.name):
+        return fix
+    too_late = {call.site for call in seen.calls(trace, "unscale") if call.direct and call.optimizer == index}
+    removals = [edits.remove(each, of=("unscale_",)) for each in too_late]
+    return edits.edited(fix, edits.insert_before(site, f"{scaler}.unscale_({optimizer.name})"), *removals)

@@ -1,0 +1,97 @@
+"""fp16 gradients are too small for fp16, and no loss scaling lifts them.
+
+## What goes wrong
+
+fp16 rounds anything below 3e-8 to zero, and keeps few digits below 6e-5. A loss that is a mean over many elements has
+gradients that small. Whole layers then get no gradient, while the loss still falls and the total norm looks right.
+
+It is reported only when measured: the gradients must be far from an fp32 replay of the same batch, and some tensor of
+the backward pass must lose over 2% of its norm by being rounded to fp16. A count of zeros is no evidence, as healthy
+runs have many.
+
+## How to fix it
+
+Scale the loss with `torch.amp.GradScaler`, or use bf16, which has the range of fp32.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from ampdoctor.model.finding import Finding, Fix, Label, Severity
+from ampdoctor.rulekit import (
+    drift,
+    edits,
+    labels,
+    remedies,
+    repairs,
+    seen,
+    source_lines,
+)
+from ampdoctor.rulekit.rule import Rule
+
+if TYPE_CHECKING:
+    from ampdoctor.model.trace import Trace
+
+rule = Rule(
+    name="fp16-without-scaler",
+    severity=Severity.ERROR,
+    page=__doc__,
+    needs=("backward", "ops", "replay", "values"),
+    hides=("precision-drift",),
+    avoid=("raising the learning rate. A gradient that was rounded to zero stays zero.",),
+)
+
+
+@rule.in_trace
+def _(trace: Trace) -> Iterator[Finding]:
+    has_fp16_backward = any(op.phase == "backward" and "float16" in op.outputs for op in trace.ops)
+    if (
+        not has_fp16_backward
+        or trace.scaler
+        or seen.would_scale_on_a_gpu(trace)
+        or trace.setup.framework == "deepspeed"
+    ):
+        return
+    found = drift.worst_drift(trace)
+    if found is None or not found.underflows:
+        return
+    backward = seen.first_call(trace, "backward")
+    yield Finding(
+        "fp16 gradients underflow, because nothing scales the loss",
+        labels=(
+            Label(backward.site if backward else None, "backward runs on an unscaled loss"),
+            labels.half_source(trace),
+        ),
+        evidence=found.evidence(),
+        fixes=(add_scaler(trace), *repairs.switch_to_bf16(trace)),
+    )
+
+
+def add_scaler(trace: Trace) -> Fix:
+    if trace.request is not None:
+        setting = remedies.precision_setting(trace.setup, "float16")
+        return Fix(
+            "let the framework run fp16, with its GradScaler", f"Use {setting}, and keep the weights in float32."
+        )
+    fix = Fix(
+        "scale the loss with a GradScaler",
+        "Build `scaler = torch.amp.GradScaler()` once. Then use `scaler.scale(loss).backward()`, "
+        "`scaler.step(optimizer)` and `scaler.update()`.",
+    )
+    optimizer = seen.optimizer(trace)
+    if optimizer is None or len(trace.optimizers) > 1 or trace.scalers:
+        return fix
+    name = "grad_scaler" if any(source_lines.lines_matching(trace, r"\bscaler\b")) else "scaler"
+    backwards, clips, steps = (
+        dict.fromkeys(call.site for call in seen.calls(trace, kind)) for kind in ("backward", "clip", "step")
+    )
+    return edits.edited(
+        fix,
+        edits.insert_after(optimizer.site, f"{name} = torch.amp.GradScaler({repairs.device_type(trace)})"),
+        *(edits.rewrite(site, f"{name}.scale($receiver).backward($arguments)", of=("backward",)) for site in backwards),
+        *(edits.insert_before(site, f"{name}.unscale_({optimizer.name})") for site in list(clips)[:1]),
+        *(edits.rewrite(site, f"{name}.step($receiver)", of=("step",)) for site in steps),
+        *(edits.insert_after(site, f"{name}.update()") for site in steps),
+    )
