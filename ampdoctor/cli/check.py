@@ -7,19 +7,12 @@ import click
 
 from ampdoctor.cli.job_options import JOB_PARAMETERS, job_from
 from ampdoctor.cli.presenting import OUTPUT_PARAMETERS, Presenter
+from ampdoctor.cli.settings import SETTING_PARAMETERS, settings_for
 from ampdoctor.model.errors import InputError
-from ampdoctor.model.finding import Severity
 from ampdoctor.model.options import Options
 from ampdoctor.workflows.check import check
 
-_JUDGING_PARAMETERS: list[click.Parameter] = [
-    click.Option(
-        ["--fail-on"],
-        type=click.Choice([severity.value for severity in Severity]),
-        default="error",
-        show_default=True,
-        help="The least severity that fails the check.",
-    ),
+_FIXING_PARAMETERS: list[click.Parameter] = [
     click.Option(["--fix"], is_flag=True, help="Write the verified fixes to your files."),
     click.Option(
         ["--diff"], is_flag=True, help="Print the fixes as a patch for `git apply`, and the report to stderr."
@@ -38,13 +31,16 @@ class CheckCommand(click.Command):
             raise InputError(f"{error.format_message().rstrip('.')}. {hint}".replace("?.", "?")) from None
 
 
-@click.command("check", cls=CheckCommand, params=[*JOB_PARAMETERS, *_JUDGING_PARAMETERS, *OUTPUT_PARAMETERS])
+@click.command(
+    "check", cls=CheckCommand, params=[*JOB_PARAMETERS, *SETTING_PARAMETERS, *_FIXING_PARAMETERS, *OUTPUT_PARAMETERS]
+)
 def command(**given: Any) -> None:
     """Run a training script for a few real steps, and name what breaks its precision.
 
     Exits 0 if it trained, 1 on a finding, 2 on wrong usage, and 3 if the run was inconclusive.
     """
-    job, options = job_from(given), _options_from(given)
+    job = job_from(given)
+    job, options = settings_for(job.target, given).applied_to(job, _options_from(given))
     with Presenter(given) as presenter:
         report = check(job, options, presenter)
         presenter.present(report)
@@ -55,8 +51,6 @@ def _options_from(given: dict[str, Any]) -> Options:
     if given["fix"] and given["no_verify"]:
         raise InputError("--fix writes only verified fixes, so it excludes --no-verify")
     return Options(
-        gpus=given["emulate"],
-        fail_on=Severity(given["fail_on"]),
         verify=not given["no_verify"],
         wants_patch=given["fix"] or given["diff"],
         write=given["fix"],

@@ -24,7 +24,7 @@ class TakesText(click.Command):
 
 
 @click.command("explain", cls=TakesText)
-@click.argument("source", metavar="[FILE | - | TEXT]", nargs=-1)
+@click.argument("source", metavar="[FILE | - | TEXT]", nargs=-1, shell_complete=click.Path().shell_complete)
 @click.option("--format", "output_format", type=click.Choice(["text", "json"]), default="text", help="Output format.")
 def command(source: tuple[str, ...], output_format: str) -> None:
     """Name the cause and the fix for a pasted traceback or training log.

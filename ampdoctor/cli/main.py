@@ -8,7 +8,7 @@ import click
 from ampdoctor import __version__
 from ampdoctor.model.errors import InputError
 
-COMMANDS = ("check", "explain", "rules")
+COMMANDS = ("check", "env", "explain", "rules")
 
 
 class OneLineError(click.ClickException):

@@ -10,14 +10,13 @@ from ampdoctor.model.job import Job
 from ampdoctor.model.process import Progress
 from ampdoctor.report.styled import inert
 
-_ERASE = "\r\x1b[K"
-
 
 class ProgressLine:
     def __init__(self) -> None:
         self._visible = sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
         self._spinner = itertools.cycle("|/-\\")
         self._started = time.monotonic()
+        self._width_drawn = 0
 
     def show(self, activity: str, job: Job, progress: Progress) -> None:
         if not self._visible:
@@ -29,8 +28,13 @@ class ProgressLine:
         gpu = f" on an emulated {job.plan.emulate.upper()}" if job.plan.emulate else ""
         seconds = time.monotonic() - self._started
         line = f"{next(self._spinner)} {activity} {job.target}{gpu}: {stage}{skipped} ({seconds:.0f} s)"
-        print(_ERASE + inert(line)[: shutil.get_terminal_size().columns - 1], end="", file=sys.stderr, flush=True)
+        self._draw(inert(line)[: shutil.get_terminal_size().columns - 1])
 
     def clear(self) -> None:
-        if self._visible:
-            print(_ERASE, end="", file=sys.stderr, flush=True)
+        if self._width_drawn:
+            self._draw("")
+
+    def _draw(self, line: str) -> None:
+        """Spaces wipe the last line, so that no escape code is sent under NO_COLOR."""
+        print(f"\r{line:{self._width_drawn or 1}}", end="" if line else "\r", file=sys.stderr, flush=True)
+        self._width_drawn = len(line)

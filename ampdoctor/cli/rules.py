@@ -11,8 +11,14 @@ from ampdoctor.report.styled import show, width_of
 from ampdoctor.rulekit.registry import all_rules, rule_named
 
 
+def complete_rule(ctx: click.Context, parameter: click.Parameter, typed: str) -> list[str]:
+    """For the shell. It completes the last name of a list with commas."""
+    done, comma, begun = typed.rpartition(",")
+    return [done + comma + rule.name for rule in all_rules() if rule.name.startswith(begun)]
+
+
 @click.command("rules")
-@click.argument("name", required=False)
+@click.argument("name", required=False, shell_complete=complete_rule)
 @click.option("--format", "output_format", type=click.Choice(["text", "json"]), default="text", show_default=True)
 def command(name: str | None, output_format: str) -> None:
     """List the rules, or print the page of one."""

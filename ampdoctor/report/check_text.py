@@ -23,13 +23,13 @@ def report_lines(report: Report, width: int, *, verbose: bool = False) -> list[L
     sections = [_headline_lines(report, width)]
     sections += [finding_lines(finding, width) for finding in report.findings]
     if report.doubt:
-        sections += [paragraph(report.doubt, width), _output_lines(report, width)]
+        sections += [paragraph(report.doubt, width), output_lines(report, width)]
     sections.append(_fact_lines(report, width, verbose))
     if verbose and report.run.trace.parameters:
         sections.append(dtype_table(report.run.trace.parameters))
     if report.by_gpu:
         sections += [*_findings_on_other_gpus(report, width), gpu_table(report.by_gpu)]
-    sections.append([_verdict_line(report)])
+    sections.append([verdict_line(report)])
     return [line for section in filter(None, sections) for line in (*section, [])][:-1]
 
 
@@ -92,7 +92,7 @@ def _fact_lines(report: Report, width: int, verbose: bool) -> list[Line]:
     ]
 
 
-def _output_lines(report: Report, width: int) -> list[Line]:
+def output_lines(report: Report, width: int) -> list[Line]:
     # The frames of the probe's wrappers would only confuse.
     crash = report.run.trace.crash
     printed = report.run.output
@@ -116,7 +116,7 @@ def _findings_on_other_gpus(report: Report, width: int) -> list[list[Line]]:
     return sections
 
 
-def _verdict_line(report: Report) -> Line:
+def verdict_line(report: Report) -> Line:
     if report.written:
         then = "the script passes" if report.verdict is Verdict.PASS else "the script does not pass yet"
         command = f" when run as: {report.fixed_command}" if report.fixed_command else ""

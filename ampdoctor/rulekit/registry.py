@@ -21,7 +21,7 @@ def all_rules() -> tuple[Rule, ...]:
     _register("ampdoctor.rules", "", rules)
     if not rules:
         raise RuntimeError("no rules were found: this installation of ampdoctor is incomplete")
-    for name, module, distribution in _plug_ins():
+    for name, module, distribution in plug_ins():
         try:
             known = len(rules)
             _register(module, name, rules)
@@ -68,7 +68,7 @@ def _register(name: str, family: str, rules: dict[str, Rule]) -> None:
                 _register(f"{name}.{entry}", entry, rules)
 
 
-def _plug_ins() -> list[tuple[str, str, str]]:
+def plug_ins() -> list[tuple[str, str, str]]:
     """The name, module and distribution of each entry point."""
     # importlib.metadata would take `explain` over its start-up budget, and few installations have a plug-in.
     if not any(f"[{ENTRY_POINT_GROUP}]".encode() in declared for declared in _entry_point_files()):

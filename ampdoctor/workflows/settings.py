@@ -165,3 +165,4 @@ _READERS: dict[str, Callable[[object], object]] = {
     "steps": _steps,
     "timeout": _seconds,
 }
+KEYS = tuple(_READERS)

@@ -1,0 +1,76 @@
+"""A table with a row for each part of the model: its dtypes, its range against fp16, and its distance from fp32."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from ampdoctor.report.html.layers import Part
+from ampdoctor.report.html.markup import Content, Markup, tag
+from ampdoctor.report.html.scales import DISTANCE, MAGNITUDE, LogScale, colour_of, percent, telling_peak
+from ampdoctor.rulekit.measures import FP16_MAX
+from ampdoctor.rulekit.phrases import figure
+
+_NEAR_THE_LIMIT = FP16_MAX / 2
+
+
+def parts_table(parts: Sequence[Part], *, heading: str, anchor: str, prefix: str) -> Markup:
+    """A row's id is the anchor and its number. Names are shown without the prefix."""
+    limits = ";".join(f"--tick{n}:{MAGNITUDE.share(tick):.2%}" for n, (tick, _) in enumerate(MAGNITUDE.ticks))
+    header = tag(
+        "div",
+        (tag("span", title) for title in (heading, "weights", "activations", "gradients")),
+        tag("span", "range against fp16", _ticks(MAGNITUDE, step=1)),
+        tag("span", "peak", class_="number"),
+        tag("span", "distance from fp32", _ticks(DISTANCE, step=2)),
+        tag("span"),
+        class_="row header",
+    )
+    rows = (_expandable(part, f"{anchor}-{number}", prefix) for number, part in enumerate(parts))
+    return tag("div", tag("div", header, rows, class_="table", style=limits), class_="scroll")
+
+
+def _expandable(part: Part, anchor: str, prefix: str) -> Markup:
+    cells = _cells(part, part.name.removeprefix(prefix))
+    if not part.inside:
+        return tag("div", cells, class_="row", id=anchor)
+    inner = (
+        tag("div", _cells(each, each.name.removeprefix(part.name).lstrip(".") or "(its own ops)"), class_="row inner")
+        for each in part.inside
+    )
+    return tag("details", tag("summary", cells, class_="row", id=anchor), inner)
+
+
+def _cells(part: Part, name: str) -> Iterator[Content]:
+    yield tag("span", name, class_="name", title=part.name)
+    yield from map(_chips, (part.weights, part.activations, part.weight_gradients))
+    yield tag("span", _marks(part), class_="range")
+    peak = telling_peak(part.peaks("forward").items())
+    if part.nonfinite:
+        op = part.nonfinite[0]
+        yield tag("span", "inf/NaN", class_="number alarm", title=f"first made by {op.name}, in {op.phase}")
+    elif peak:
+        near = peak[0] == "fp16" and peak[1] > _NEAR_THE_LIMIT
+        yield tag("span", figure(peak[1]), class_="number alarm" if near else "number", title=f"in {peak[0]}")
+    else:
+        yield tag("span")
+    distance = part.distance
+    bar = None if distance is None else tag("i", style=f"width:{DISTANCE.share(distance):.1%}")
+    yield tag("span", bar, class_="distance")
+    yield tag("span", None if distance is None else percent(distance), class_="number")
+
+
+def _chips(dtypes: Counter[str]) -> Markup:
+    return tag("span", (tag("b", dtype, class_=f"chip {colour_of(dtype)}") for dtype in dtypes))
+
+
+def _marks(part: Part) -> Iterator[Markup]:
+    for phase, what in (("backward", "gradient in backward"), ("forward", "activation")):
+        for dtype, peak in part.peaks(phase).items():
+            where, title = f"left:{MAGNITUDE.share(peak):.1%}", f"largest {dtype} {what}: {figure(peak)}"
+            yield tag("i", class_=f"{phase} {colour_of(dtype)}", style=where, title=title)
+    if part.nonfinite:
+        yield tag("i", class_="burst", style="left:97%", title="the first inf or NaN")
+
+
+def _ticks(scale: LogScale, step: int) -> Markup:
+    labels = (tag("i", label, style=f"left:{scale.share(tick):.1%}") for tick, label in scale.ticks[::step])
+    return tag("span", labels, class_="ticks")
