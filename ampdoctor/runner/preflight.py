@@ -28,7 +28,7 @@ print("ok")
 
 
 def vetted(job: Job) -> Job:
-    job = replace(job, python=_find_python(job.python))
+    job = replace(job, python=find_python(job.python))
     is_script = read_target(job) is None
     if is_script:
         require_file(job.target)
@@ -57,7 +57,7 @@ def has_gpu(python: str) -> bool:
     return subprocess.run([python, "-c", question], stdin=subprocess.DEVNULL, capture_output=True).returncode == 0
 
 
-def _find_python(name: str) -> str:
+def find_python(name: str) -> str:
     if os.path.isdir(name):
         name = os.path.join(name, *(("Scripts", "python.exe") if sys.platform == "win32" else ("bin", "python")))
     found = shutil.which(name)
