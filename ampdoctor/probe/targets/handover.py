@@ -9,7 +9,8 @@ import sys
 from pathlib import Path
 from typing import Any, NoReturn
 
-from ampdoctor.model.plan import PLAN_VARIABLE
+from ampdoctor.model.events import from_plain
+from ampdoctor.model.plan import PLAN_VARIABLE, Plan
 from ampdoctor.probe import sites
 from ampdoctor.probe.journal import EventFile, Journal, exit_now
 
@@ -35,7 +36,15 @@ def adopt_source(path: str, text: str) -> None:
     linecache.cache[path] = (len(text), None, [f"{line}\n" for line in text.split("\n")] if text else [], path)
 
 
-@functools.cache
+def plan() -> Plan:
+    given: Plan = from_plain(Plan, json.loads(os.environ[PLAN_VARIABLE]))
+    return given
+
+
 def _journal() -> Journal:
-    scratch = json.loads(os.environ[PLAN_VARIABLE])["scratch"]
+    return _journal_in(plan().scratch)
+
+
+@functools.cache
+def _journal_in(scratch: str) -> Journal:
     return Journal(EventFile(os.path.join(scratch, "events")), exit_now)

@@ -27,7 +27,8 @@ def examples(training: Training, loaded: Loaded, *, at_least: int) -> list[Examp
     # TRL drops the rows that truncation leaves with nothing to learn. If that is all of them, a rule should say so.
     if loaded.task == CAUSAL:
         encoded = [each for each in encoded if set(each["labels"][1:]) != {_IGNORED}] or encoded
-    data = f"{len(encoded)} rows of {training.options.data}" if training.rows else "built-in text; see --data"
+    count = f"{len(encoded)} row{'' if len(encoded) == 1 else 's'}"
+    data = f"{count} of {training.options.data}" if training.rows else "built-in text; see --data"
     changed(f"transformers' Trainer trained it as a {_TASK_NAMES[loaded.task]}, on {data}")
     return encoded * math.ceil(at_least / len(encoded))
 

@@ -5,6 +5,7 @@ import functools
 import math
 import os
 import socket
+from importlib.util import find_spec
 from typing import Any
 
 from ampdoctor.model.recipe import Recipe, Training
@@ -65,6 +66,7 @@ def _arguments(recipe: Recipe, arguments_class: Any) -> Any:
     given = {name if name in fields else _RENAMED.get(name, name): value for name, value in given.items()}
     if lacking := sorted(given.keys() - fields):
         handover.changed(f"this version of transformers lacks {', '.join(lacking)}, so that was not used")
+    _suit_machine(given)
     warmup = given.get("warmup_steps") or recipe.get("warmup_ratio", 0)
     given.update(
         output_dir=os.path.join(os.environ["TMPDIR"], "output"),
@@ -78,6 +80,21 @@ def _arguments(recipe: Recipe, arguments_class: Any) -> Any:
     )
     site = recipe.site(*_switched_on(recipe, "fp16", "bf16"), "fp16", "bf16", "deepspeed")
     return call_at(site, arguments_class, **{name: value for name, value in given.items() if name in fields})
+
+
+def _suit_machine(given: dict[str, Any]) -> None:
+    """The recipe is written for another machine, and what this one lacks is no fault of its own."""
+    import torch
+
+    has_gpu = torch.cuda.is_available()
+    if given.get("use_liger_kernel") and (handover.plan().emulate or not has_gpu or not find_spec("liger_kernel")):
+        handover.changed("transformers' own layers stood in for Liger's kernels, which cannot run here")
+        del given["use_liger_kernel"]
+    if not has_gpu and given.pop("tf32", None):
+        handover.changed("`tf32` was left off, as it needs a GPU")
+    if not has_gpu and given.get("bf16") and not given.get("use_cpu"):
+        handover.changed("`use_cpu` was set, since Trainer otherwise refuses bf16 without a GPU")
+        given["use_cpu"] = True
 
 
 def _switched_on(recipe: Recipe, *names: str) -> list[str]:

@@ -72,8 +72,14 @@ def _table_records(path: str, text: str) -> Iterator[tuple[str, Record]]:
     header = text.partition("\n")[0]
     csv.field_size_limit(_MOST_BYTES)
     delimiter = max("\t,;|" if path.lower().endswith(".tsv") else ",;\t|", key=header.count)
-    quoting = csv.QUOTE_NONE if delimiter == "\t" and not re.search(r'"(\t|$)', header) else csv.QUOTE_MINIMAL
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=delimiter != "\t", quoting=quoting)
+    # Most TSV files quote nothing, so a quotation mark that opens a field there is part of its text.
+    unquoted = delimiter == "\t" and re.search(r'(?m)(^|\t)"[^"\t\n]*("[^"\t\n]|\t)', text)
+    reader = csv.reader(
+        io.StringIO(text),
+        delimiter=delimiter,
+        skipinitialspace=delimiter != "\t",
+        quoting=csv.QUOTE_NONE if unquoted else csv.QUOTE_MINIMAL,
+    )
     columns = next(reader, [])
     for fields in reader:
         place = f"{path}, line {reader.line_num}"

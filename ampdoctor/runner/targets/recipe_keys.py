@@ -89,7 +89,9 @@ KNOWN = frozenset({*USED, *ALIASES, *_OTHER_KEYS})
 
 
 def nearest(key: str) -> str | None:
-    return next(iter(difflib.get_close_matches(key.lower(), sorted(KNOWN), n=1, cutoff=0.75)), None)
+    """A key that is used is the likelier, unless another is all but the same."""
+    close = difflib.get_close_matches
+    return next(iter(close(key.lower(), KNOWN, 1, 0.9) or close(key.lower(), [*USED, *ALIASES], 1, 0.78)), None)
 
 
 def misspelt_for(key: str) -> str | None:
