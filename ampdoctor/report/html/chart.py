@@ -2,10 +2,10 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from ampdoctor.report.html.layers import Part
+from ampdoctor.report.html.layers import Part, short_name
 from ampdoctor.report.html.markup import Markup, tag
 from ampdoctor.report.html.scales import (
     DISTANCE,
@@ -39,25 +39,20 @@ class _Panel:
         return self.top + self.height
 
 
-_RANGE = _Panel("Largest magnitude, against the limits of fp16", MAGNITUDE, 126, 230)
-_DISTANCE = _Panel("Distance of the weights' gradients from fp32", DISTANCE, 394, 110)
-
-
-def depth_chart(layers: Sequence[Part], *, anchor: str, prefix: str) -> Markup:
+def depth_chart(layers: Sequence[Part], *, anchor: str, prefix: Sequence[str]) -> Markup:
     """Each column links to its row in the table that has the same anchor."""
-    compared = any(layer.distance is not None for layer in layers)
-    bottom = (_DISTANCE if compared else _RANGE).bottom
-    width = (_RIGHT - _LEFT) / len(layers)
+    panels = _panels(layers)
+    bottom, width = max(panel.bottom for panel in panels.values()), (_RIGHT - _LEFT) / len(layers)
     columns = (
         tag(
             "a",
             tag("title", _tooltip(layer)),
-            tag("rect", class_="column", x=_LEFT + number * width, y=_STRIPS_TOP, width=width, height=bottom - 22),
-            _column(layer, _LEFT + number * width, width),
-            href=f"#{anchor}-{number}",
+            tag("rect", class_="column", x=_LEFT + at * width, y=_STRIPS_TOP, width=width, height=bottom - _STRIPS_TOP),
+            _column(layer, panels, _LEFT + at * width, width),
+            href=f"#{anchor}-{at}",
             tabindex="-1",
         )
-        for number, layer in enumerate(layers)
+        for at, layer in enumerate(layers)
     )
     drawing = tag(
         "svg",
@@ -66,10 +61,10 @@ def depth_chart(layers: Sequence[Part], *, anchor: str, prefix: str) -> Markup:
             tag("text", name, class_="end", x=_LEFT - 8, y=_STRIPS_TOP + row * (_STRIP + 3) + 14)
             for row, name in enumerate(("weights", "activations", "gradients"))
         ),
-        _limits(),
-        map(_axes, (_RANGE, _DISTANCE) if compared else (_RANGE,)),
+        (_limits(panel) for panel in panels.values() if panel.scale is MAGNITUDE),
+        map(_axes, panels.values()),
         columns,
-        _names([layer.name.removeprefix(prefix) for layer in layers], width, bottom + 12),
+        _names([short_name(layer.name, prefix) for layer in layers], width, bottom + 12),
         viewBox=f"0 0 {_WIDTH} {bottom + 76}",
         role="img",
         aria_label="Dtypes, ranges and distance from fp32, by layer. The table of layers has the same figures.",
@@ -77,25 +72,41 @@ def depth_chart(layers: Sequence[Part], *, anchor: str, prefix: str) -> Markup:
     return tag("div", drawing, class_="scroll chart")
 
 
-def _column(layer: Part, left: float, width: float) -> Iterator[Markup]:
+def _panels(layers: Sequence[Part]) -> dict[str, _Panel]:
+    """From the top down, less those that the run has nothing for."""
+    wanted = [("forward", "Largest activation, against the limits of fp16", MAGNITUDE, 190)]
+    if any(layer.peaks("backward") for layer in layers):
+        wanted.append(("backward", "Largest gradient in backward", MAGNITUDE, 190))
+    if any(layer.distance is not None for layer in layers):
+        wanted.append(("distance", "Distance of the weights' gradients from fp32", DISTANCE, 110))
+    panels, top = {}, _STRIPS_TOP + 3 * _STRIP + 40
+    for name, title, scale, height in wanted:
+        panels[name] = _Panel(title, scale, top, height)
+        top += height + 34
+    return panels
+
+
+def _column(layer: Part, panels: Mapping[str, _Panel], left: float, width: float) -> Iterator[Markup]:
     gap, middle = min(1.0, width / 8), left + width / 2
     for row, dtypes in enumerate((layer.weights, layer.activations, layer.weight_gradients)):
         yield from _strip(dtypes, left + gap / 2, width - gap, _STRIPS_TOP + row * (_STRIP + 3))
-    radius = min(4.5, max(1.5, width / 3))
-    for phase, size in (("backward", radius + 0.6), ("forward", radius)):
+    size = min(4.5, max(1.5, width / 3))
+    for phase in ("forward", "backward"):
         # fp16 comes last, so that it lies on top.
         for dtype, peak in sorted(layer.peaks(phase).items(), key=lambda peak: peak[0] == "fp16"):
-            y, style = _RANGE.y(peak), f"{phase} {colour_of(dtype)}"
+            y, style = panels[phase].y(peak), f"{phase} {colour_of(dtype)}"
             if phase == "forward":
                 yield tag("circle", class_=style, cx=middle, cy=y, r=size)
             else:
                 corners = [(middle, y - size), (middle + size, y), (middle, y + size), (middle - size, y)]
                 yield tag("polygon", class_=style, points=" ".join("{:.1f},{:.1f}".format(*at) for at in corners))
-    if layer.nonfinite:
-        yield tag("path", class_="burst", d=f"M{middle - 5:.1f} {_RANGE.top + 4}l10 10m0 -10l-10 10")
-    if layer.distance is not None:
-        top, bar = min(_DISTANCE.y(layer.distance), _DISTANCE.bottom - 1), min(24, width - 2 * gap)
-        yield tag("rect", class_="bar", x=middle - bar / 2, y=top, width=bar, height=_DISTANCE.bottom - top)
+    for op in layer.nonfinite[:1]:
+        top = panels.get(op.phase, panels["forward"]).top + 4
+        yield tag("path", class_="burst", d=f"M{middle - 5:.1f} {top}l10 10m0 -10l-10 10")
+    if (distance := layer.distance) is not None:
+        panel, bar = panels["distance"], min(24, width - 2 * gap)
+        top = min(panel.y(distance), panel.bottom - 1)
+        yield tag("rect", class_="bar", x=middle - bar / 2, y=top, width=bar, height=panel.bottom - top)
 
 
 def _strip(dtypes: Counter[str], left: float, width: float, top: float) -> Iterator[Markup]:
@@ -107,15 +118,15 @@ def _strip(dtypes: Counter[str], left: float, width: float, top: float) -> Itera
         )
 
 
-def _limits() -> Iterator[Markup]:
+def _limits(panel: _Panel) -> Iterator[Markup]:
     for style, high, low, words in (
         ("beyond", MAGNITUDE.high, FP16_MAX, "overflows in fp16"),
         ("coarse", FP16_SMALLEST_NORMAL, FP16_SMALLEST, "loses digits in fp16"),
         ("beyond", FP16_SMALLEST, MAGNITUDE.low, "is zero in fp16"),
     ):
-        top = _RANGE.y(high)
-        yield tag("rect", class_=style, x=_LEFT, y=top, width=_RIGHT - _LEFT, height=_RANGE.y(low) - top)
-        yield tag("text", words, x=_LEFT + 6, y=top + 15)
+        top = panel.y(high)
+        yield tag("rect", class_=style, x=_LEFT, y=top, width=_RIGHT - _LEFT, height=panel.y(low) - top)
+        yield tag("text", words, x=_LEFT + 6, y=top + 13)
 
 
 def _axes(panel: _Panel) -> Iterator[Markup]:

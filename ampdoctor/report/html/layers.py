@@ -4,14 +4,15 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 from ampdoctor.model.tensors import GradientError, Op, Parameter
 from ampdoctor.model.trace import Trace
 from ampdoctor.rulekit.measures import relative_error
 from ampdoctor.rulekit.phrases import name_patterns, short_dtype
 
-OUTSIDE = "(outside any module)"
-_ROOT = "(the model's own weights)"
+_OUTSIDE = "(no module)"
+_ROOT = "(top level)"
 
 
 @dataclass(slots=True)
@@ -23,6 +24,7 @@ class Part:
     ops: list[Op] = field(default_factory=list)
     gradients: list[GradientError] = field(default_factory=list)
     nonfinite: list[Op] = field(default_factory=list)
+    crashed: bool = False
     inside: list["Part"] = field(default_factory=list)
 
     @property
@@ -41,11 +43,15 @@ class Part:
         computed = [op for op in forward if op.largest is not None or op in self.nonfinite]
         return _shares((short_dtype(op.outputs[0]), 1) for op in computed or forward)
 
+    @property
+    def is_blank(self) -> bool:
+        return not (self.parameters or self.activations or self.peaks("backward") or self.nonfinite or self.crashed)
+
     def peaks(self, phase: str) -> dict[str, float]:
         """The largest finite magnitude that was held in each dtype."""
         peaks: dict[str, float] = {}
         for op in self.ops:
-            if op.phase == phase and op.largest:
+            if op.phase == phase and op.largest is not None:
                 dtype = short_dtype(op.outputs[0])
                 peaks[dtype] = max(peaks.get(dtype, 0.0), op.largest)
         return peaks
@@ -94,26 +100,44 @@ class Layers:
         return [at for at, word in enumerate(words) if word.isdecimal() and tuple(words[:at]) in self._stacks]
 
 
+def shared_prefix(layers: Sequence[Part]) -> list[str]:
+    """The words that wrappers put before the name of every layer with weights."""
+    paths = [layer.name.split(".") for layer in layers if layer.parameters and "." in layer.name]
+    # A bare number would say nothing, so the word before one stays.
+    heads = [words[: -2 if words[-1].isdecimal() else -1] for words in paths]
+    return [column[0] for column in takewhile(lambda column: len(set(column)) == 1, zip(*heads, strict=False))]
+
+
+def short_name(name: str, prefix: Sequence[str]) -> str:
+    """Without as much of the prefix as it has."""
+    words = name.split(".")
+    shared = takewhile(lambda pair: pair[0] == pair[1], zip(words[:-1], prefix, strict=False))
+    return ".".join(words[len(list(shared)) :])
+
+
 def _modules_of(trace: Trace) -> list[Part]:
     modules: dict[str, Part] = {}
 
     def module(name: str) -> Part:
         return modules.get(name) or modules.setdefault(name, Part(name))
 
-    scaling = {call.site for call in trace.calls if call.kind == "scale"}
+    bookkeeping = {call.site for call in trace.calls}
     for op in sorted(trace.ops, key=lambda op: (op.phase != "forward", not op.module)):
-        # Autocast's copy of a weight is no activation, and nor is the loss times the loss scale.
-        incidental = (op.phase == "forward" and op.name == "_to_copy") or (not op.module and op.site in scaling)
+        # Autocast's copy of a weight is no activation, and nor is what scaling and clipping compute.
+        incidental = (op.phase == "forward" and op.name == "_to_copy") or (not op.module and op.site in bookkeeping)
         if op.phase != "optimizer" and op.outputs and "float" in op.outputs[0] and not incidental:
-            module(op.module or OUTSIDE).ops.append(op)
+            module(op.module or _OUTSIDE).ops.append(op)
     for first in trace.nonfinite:
         if first.op.phase == "forward" or not trace.progress.updates:
-            module(first.op.module or OUTSIDE).nonfinite.append(first.op)
+            module(first.op.module or _OUTSIDE).nonfinite.append(first.op)
+    if trace.crash and trace.failed_op and trace.failed_op.module:
+        module(trace.failed_op.module).crashed = True
     for parameter in trace.parameters:
         module(parameter.name.rpartition(".")[0] or _ROOT).parameters.append(parameter)
     for gradient in max((replay.gradients for replay in trace.replays), key=relative_error, default=()):
         module(gradient.name.rpartition(".")[0] or _ROOT).gradients.append(gradient)
-    return sorted(modules.values(), key=lambda part: part.name == OUTSIDE)
+    shown = [part for part in modules.values() if not part.is_blank]
+    return sorted(shown, key=lambda part: part.name == _OUTSIDE)
 
 
 def _stacks_among(names: Iterable[str]) -> set[tuple[str, ...]]:
@@ -128,7 +152,7 @@ def _stacks_among(names: Iterable[str]) -> set[tuple[str, ...]]:
 
 
 def _together(name: str, parts: Sequence[Part]) -> Part:
-    whole = Part(name)
+    whole = Part(name, crashed=any(part.crashed for part in parts))
     for part in parts:
         whole.parameters += part.parameters
         whole.ops += part.ops

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from importlib.resources import files
-from itertools import takewhile
 
 from ampdoctor import __version__
 from ampdoctor.model.report import Report
@@ -11,7 +10,7 @@ from ampdoctor.report import outline
 from ampdoctor.report.check_text import device_name, facts
 from ampdoctor.report.html.chart import depth_chart
 from ampdoctor.report.html.findings import finding_card
-from ampdoctor.report.html.layers import Layers, Part
+from ampdoctor.report.html.layers import Layers, Part, shared_prefix
 from ampdoctor.report.html.markup import Content, Markup, prose, tag
 from ampdoctor.report.html.scales import colour_of
 from ampdoctor.report.html.table import parts_table
@@ -79,25 +78,29 @@ def _model(trace: Trace) -> Iterator[Markup]:
     if not layers:
         yield tag("section", tag("h2", "The model"), tag("p", "The run showed no model.", class_="quiet"))
         return
-    prefix = _shared_prefix(layers)
+    prefix = shared_prefix(layers)
     yield tag(
         "section",
         tag("h2", "The model"),
         _legend(layers),
         depth_chart(layers, anchor="layer", prefix=prefix) if len(layers) >= _FEWEST_CHARTED else None,
-        tag("p", " ".join(_cautions(trace, layers, prefix)), class_="quiet"),
+        tag("p", " ".join(_cautions(trace, layers, prefix)), class_="aside"),
     )
     is_stacked = any(layer.inside for layer in layers)
     if is_stacked:
         yield tag(
             "section",
             tag("h2", "By kind of module"),
-            tag("p", "Modules that repeat with the same dtypes share a row.", class_="quiet"),
+            tag(
+                "p",
+                "Modules that repeat with the same dtypes share a row. A container shows only its own ops.",
+                class_="aside",
+            ),
             parts_table(model.by_kind(), heading="module", anchor="kind", prefix=prefix),
         )
     yield tag(
         "section",
-        [tag("h2", "By layer"), tag("p", "Open a layer to see its modules.", class_="quiet")] if is_stacked else None,
+        [tag("h2", "By layer"), tag("p", "Open a layer to see its modules.", class_="aside")] if is_stacked else None,
         parts_table(layers, heading="layer", anchor="layer", prefix=prefix),
     )
 
@@ -114,22 +117,13 @@ def _legend(layers: Sequence[Part]) -> Markup:
     )
 
 
-def _cautions(trace: Trace, layers: Sequence[Part], prefix: str) -> Iterator[str]:
+def _cautions(trace: Trace, layers: Sequence[Part], prefix: Sequence[str]) -> Iterator[str]:
     yield "Layers stand in the order in which they ran. Scales are logarithmic, and only fp16 is bound by the limits."
+    yield "A peak is the largest activation, in fp16 if the layer has one."
     if trace.scaler:
         yield "Gradients in backward include the loss scale."
     if not any(layer.distance is not None for layer in layers):
         why = next((f": {replay.abandoned}" for replay in trace.replays if replay.abandoned), "")
         yield f"No gradient was compared with fp32{why}."
     if prefix:
-        yield f"Names are shown without their leading {prefix[:-1]}."
-
-
-def _shared_prefix(layers: Sequence[Part]) -> str:
-    """What wrappers put before every name."""
-    paths = [layer.name.split(".")[:-1] for layer in layers if layer.parameters and "." in layer.name]
-    words = [column[0] for column in takewhile(lambda column: len(set(column)) == 1, zip(*paths, strict=False))]
-    # A bare number would say nothing.
-    while words and any(layer.name.removeprefix(".".join(words) + ".")[:1].isdecimal() for layer in layers):
-        words.pop()
-    return "".join(f"{word}." for word in words)
+        yield f"Names are shown without their leading {'.'.join(prefix)}."

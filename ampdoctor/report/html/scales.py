@@ -23,7 +23,7 @@ class LogScale:
 
 
 MAGNITUDE = LogScale(
-    2e-9, 1e7, ((FP16_SMALLEST, "6e-8"), (FP16_SMALLEST_NORMAL, "6e-5"), (1, "1"), (FP16_MAX, "65,504"))
+    1e-9, 1e7, ((FP16_SMALLEST, "6e-8"), (FP16_SMALLEST_NORMAL, "6e-5"), (1, "1"), (FP16_MAX, "65,504"))
 )
 DISTANCE = LogScale(2e-5, 3, ((1e-4, "0.01%"), (1e-3, "0.1%"), (1e-2, "1%"), (0.1, "10%"), (1, "100%")))
 

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from ampdoctor.report.html.layers import Part
+from ampdoctor.report.html.layers import Part, short_name
 from ampdoctor.report.html.markup import Content, Markup, tag
 from ampdoctor.report.html.scales import DISTANCE, MAGNITUDE, LogScale, colour_of, percent, telling_peak
 from ampdoctor.rulekit.measures import FP16_MAX
@@ -12,15 +12,15 @@ from ampdoctor.rulekit.phrases import figure
 _NEAR_THE_LIMIT = FP16_MAX / 2
 
 
-def parts_table(parts: Sequence[Part], *, heading: str, anchor: str, prefix: str) -> Markup:
+def parts_table(parts: Sequence[Part], *, heading: str, anchor: str, prefix: Sequence[str]) -> Markup:
     """A row's id is the anchor and its number. Names are shown without the prefix."""
     limits = ";".join(f"--tick{n}:{MAGNITUDE.share(tick):.2%}" for n, (tick, _) in enumerate(MAGNITUDE.ticks))
     header = tag(
         "div",
         (tag("span", title) for title in (heading, "weights", "activations", "gradients")),
-        tag("span", "range against fp16", _ticks(MAGNITUDE, step=1)),
+        tag("span", "largest values, against fp16", _ticks(MAGNITUDE, step=1)),
         tag("span", "peak", class_="number"),
-        tag("span", "distance from fp32", _ticks(DISTANCE, step=2)),
+        tag("span", "distance from fp32", _ticks(DISTANCE, step=2), class_="apart"),
         tag("span"),
         class_="row header",
     )
@@ -28,8 +28,8 @@ def parts_table(parts: Sequence[Part], *, heading: str, anchor: str, prefix: str
     return tag("div", tag("div", header, rows, class_="table", style=limits), class_="scroll")
 
 
-def _expandable(part: Part, anchor: str, prefix: str) -> Markup:
-    cells = _cells(part, part.name.removeprefix(prefix))
+def _expandable(part: Part, anchor: str, prefix: Sequence[str]) -> Markup:
+    cells = _cells(part, short_name(part.name, prefix))
     if not part.inside:
         return tag("div", cells, class_="row", id=anchor)
     inner = (
@@ -47,14 +47,17 @@ def _cells(part: Part, name: str) -> Iterator[Content]:
     if part.nonfinite:
         op = part.nonfinite[0]
         yield tag("span", "inf/NaN", class_="number alarm", title=f"first made by {op.name}, in {op.phase}")
+    elif part.crashed:
+        yield tag("span", "crashed", class_="number alarm")
     elif peak:
         near = peak[0] == "fp16" and peak[1] > _NEAR_THE_LIMIT
-        yield tag("span", figure(peak[1]), class_="number alarm" if near else "number", title=f"in {peak[0]}")
+        style = "number alarm" if near else f"number peak {colour_of(peak[0])}"
+        yield tag("span", figure(peak[1]), class_=style, title=f"the largest {peak[0]} activation")
     else:
         yield tag("span")
     distance = part.distance
     bar = None if distance is None else tag("i", style=f"width:{DISTANCE.share(distance):.1%}")
-    yield tag("span", bar, class_="distance")
+    yield tag("span", bar, class_="distance apart")
     yield tag("span", None if distance is None else percent(distance), class_="number")
 
 
@@ -65,7 +68,10 @@ def _chips(dtypes: Counter[str]) -> Markup:
 def _marks(part: Part) -> Iterator[Markup]:
     for phase, what in (("backward", "gradient in backward"), ("forward", "activation")):
         for dtype, peak in part.peaks(phase).items():
-            where, title = f"left:{MAGNITUDE.share(peak):.1%}", f"largest {dtype} {what}: {figure(peak)}"
+            where, title = (
+                f"left:{min(max(MAGNITUDE.share(peak), 0.02), 0.98):.1%}",
+                f"largest {dtype} {what}: {figure(peak)}",
+            )
             yield tag("i", class_=f"{phase} {colour_of(dtype)}", style=where, title=title)
     if part.nonfinite:
         yield tag("i", class_="burst", style="left:97%", title="the first inf or NaN")
