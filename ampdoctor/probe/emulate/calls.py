@@ -180,11 +180,6 @@ def _(func: Func, args: Args, kwargs: Kwargs) -> Any:
     return hasattr(memory_of(args[0]), _PINNED)
 
 
-@handles("record_stream")
-def _(func: Func, args: Args, kwargs: Kwargs) -> Any:
-    """There is one stream, and it is always done."""
-
-
 @handles("_pack_padded_sequence", "_pad_packed_sequence")
 def _(func: Func, args: Args, kwargs: Kwargs) -> Any:
     data, lengths = call(func, args, kwargs)

@@ -1,5 +1,6 @@
 """Code that is compiled for the GPU: `torch.compile` runs eagerly, and Triton and CUDA extensions cannot run."""
 
+import functools
 import inspect
 from collections.abc import Callable
 from types import ModuleType
@@ -13,22 +14,22 @@ from ampdoctor.probe.patching import replace, wrap
 
 Func = Callable[..., Any]
 
-_COMPILE_FOR_THEMSELVES = ("bitsandbytes", "torch")
-
 
 def install(listener: Listener) -> None:
+    def noted(function: Func, /, *args: Any, **kwargs: Any) -> Any:
+        listener.changed("torch.compile ran eagerly")
+        return function(*args, **kwargs)
+
     @wrap(torch, "compile")
     def _(compile: Func, model: Any = None, **options: Any) -> Any:
-        caller = inspect.stack(0)[2].frame.f_globals.get("__name__", "")
-        if not options.get("disable") and caller.partition(".")[0] not in _COMPILE_FOR_THEMSELVES:
-            listener.changed("torch.compile ran eagerly")
-
         def eager(model: Any) -> Any:
-            # A module keeps its wrapper, since scripts reach through `_orig_mod`.
-            if not isinstance(model, torch.nn.Module) or options.get("disable"):
+            if options.get("disable") or str(getattr(model, "__module__", "")).startswith("bitsandbytes"):
                 return model
+            if not isinstance(model, torch.nn.Module):
+                return functools.wraps(model)(lambda *args, **kwargs: noted(model, *args, **kwargs))
+            # A module keeps its wrapper, since scripts reach through `_orig_mod`.
             compiled = compile(model, backend="eager")
-            compiled.forward = model.__call__
+            compiled.forward = functools.partial(noted, model)
             return compiled
 
         return eager if model is None else eager(model)

@@ -32,6 +32,10 @@ _ZERO = """
     clock_rate device_memory_used get_sync_debug_mode max_memory_allocated max_memory_cached max_memory_reserved
     memory_allocated memory_cached memory_reserved memory_usage power_draw temperature utilization
 """.split()  # noqa: SIM905
+_UNKNOWN_PROPERTIES = """
+    L2_cache_size clock_rate max_threads_per_multi_processor memory_bus_width memory_clock_rate regs_per_multiprocessor
+    shared_memory_per_block shared_memory_per_block_optin shared_memory_per_multiprocessor
+""".split()  # noqa: SIM905
 # torch's own code for these rests on the answers given here.
 _DERIVED = """
     CudaError DeferredCudaCallError cudaStatus current_accelerator device device_index device_of get_device_name
@@ -78,6 +82,7 @@ def _properties(gpu: Gpu) -> SimpleNamespace:
         is_multi_gpu_board=0,
         uuid="00000000-0000-0000-0000-000000000000",
         warp_size=32,
+        **dict.fromkeys(_UNKNOWN_PROPERTIES, 0),
     )
 
 
@@ -198,6 +203,10 @@ def install(gpu: Gpu, listener: Listener) -> None:
         listener.cannot_run(f"`{name}` needs the CUDA driver, which cannot be emulated")
 
     replace(torch.cuda, "_lazy_init", reached_the_driver)
+
+    @wrap(torch, "get_device_module")
+    def _(get_module: Func, device: object = None) -> Any:
+        return get_module("cuda" if device is None else device)
 
     @wrap(torch, "set_default_tensor_type")
     def _(set_type: Func, kind: Any) -> None:

@@ -18,6 +18,7 @@ from ampdoctor.probe.emulate.registry import Kernel, around_composite, around_ke
 _PRODUCTS = ("mm", "addmm", "bmm", "baddbmm")
 _SLOW_IN_HALF = (
     *(f"{name}.default" for name in (*_PRODUCTS, "addbmm", "addmv", "mv")),
+    "_grouped_mm",
     "convolution",
     "convolution_backward",
 )
@@ -46,9 +47,24 @@ def _in_float32(dtypes: tuple[torch.dtype, ...], kernel: Kernel, *args: Any, **k
 
 
 def _mm(kernel: Kernel, left: Tensor, right: Tensor) -> Any:
-    if large_weights.is_large_half_product(left, right):
+    dtype = left.dtype
+    if dtype not in HALVES or dtype != right.dtype:
+        return kernel(left, right)
+    if large_weights.is_large_product(left, right):
         return large_weights.mm(kernel, left, right)
-    return _in_float32(HALVES, kernel, left, right)
+    return kernel(left.float(), right.float()).to(dtype)
+
+
+def _grouped_mm(kernel: Kernel, *args: Any) -> Any:
+    """A fifth argument can only repeat the dtype of the operands."""
+    return _in_float32(HALVES, kernel, *args[:4])
+
+
+def _histc(kernel: Kernel, input: Tensor, *args: Any) -> Any:
+    """CUDA also counts integers, which is how mixtures of experts count their tokens."""
+    if input.is_floating_point() or not in_gpu_call():
+        return kernel(input, *args)
+    return kernel(input.double(), *args).to(input.dtype)
 
 
 def _rrelu(kernel: Kernel, input: Tensor, noise: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -82,10 +98,10 @@ def _fft(name: str, transform: Kernel, input: Tensor, size: Any = None, dim: Any
     return _narrow(torch.float16, result)
 
 
-def _with_out_dtype(name: str, *args: Any, **kwargs: Any) -> Tensor:
+def _with_out_dtype(name: str, *args: Any, out: Tensor | None = None, **kwargs: Any) -> Tensor:
     *operands, dtype = args
     result: Tensor = getattr(torch, name)(*map(_widen, operands), **kwargs)
-    return result.to(dtype)
+    return result.to(dtype) if out is None else out.resize_as_(result).copy_(result)
 
 
 def _checked(refuse: Kernel | None, compute: Kernel, kernel: Kernel, *args: Any, **kwargs: Any) -> Any:
@@ -97,7 +113,12 @@ def _checked(refuse: Kernel | None, compute: Kernel, kernel: Kernel, *args: Any,
 def install() -> None:
     refusals = {name: row.refuse for row in DIFFERENCES for name in row.ops}
     widened = {name: row.accepts for row in DIFFERENCES for name in row.ops} | dict.fromkeys(_SLOW_IN_HALF, HALVES)
-    special: dict[str, Kernel] = {"mm.default": _mm, "rrelu_with_noise": _rrelu}
+    special: dict[str, Kernel] = {
+        "histc": _histc,
+        "mm.default": _mm,
+        "_grouped_mm": _grouped_mm,
+        "rrelu_with_noise": _rrelu,
+    }
     for name, dtypes in widened.items():
         compute = special.get(name) or functools.partial(_in_float32, dtypes)
         for op in overloads(name):
@@ -110,6 +131,7 @@ def install() -> None:
     for name in _FFTS:
         for op in overloads(name):
             around_composite(op, functools.partial(_fft, name))
+    register(torch.ops.aten.record_stream.default, "CPU", lambda tensor, stream: None)
     for name in _PRODUCTS:
-        for op in overloads(f"{name}.dtype"):
+        for op in (*overloads(f"{name}.dtype"), *overloads(f"{name}.dtype_out")):
             register(op, "CPU", functools.partial(_with_out_dtype, name))

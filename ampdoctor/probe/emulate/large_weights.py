@@ -5,17 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ampdoctor.probe.emulate.differences import HALVES
 from ampdoctor.probe.emulate.registry import Kernel
 
 _LARGE = 2**22
 _FEW_BOUNDARIES = 16
 
 
-def is_large_half_product(left: Tensor, right: Tensor) -> bool:
+def is_large_product(left: Tensor, right: Tensor) -> bool:
     return (
         right.numel() > _LARGE
-        and left.dtype == right.dtype in HALVES
         and left.layout == right.layout == torch.strided
         and left.dim() == right.dim() == 2
         and left.size(1) == right.size(0)

@@ -56,6 +56,11 @@ def _accelerate(environment: ModuleType, gpu: Gpu) -> None:
     replace(environment, "get_gpu_info", lambda: ([gpu.name] * torch.cuda.device_count(), torch.cuda.device_count()))
 
 
+def _hide_triton(import_utils: ModuleType) -> None:
+    """TRL and transformers have a plain torch path beside their Triton kernels, and take it when Triton is missing."""
+    replace(import_utils, "is_triton_available", lambda *args, **kwargs: False)
+
+
 def _transformers(modeling: ModuleType) -> None:
     # It reserves the model's size in one block, only to prime CUDA's allocator.
     replace(modeling, "caching_allocator_warmup", lambda *args, **kwargs: None)
@@ -66,4 +71,5 @@ def install(gpu: Gpu, listener: Listener) -> None:
     when_imported("bitsandbytes.cuda_specs", lambda specs: replace(specs, "get_cuda_specs", lambda: None))
     when_imported("bitsandbytes", lambda bnb: _bitsandbytes(bnb, listener))
     when_imported("accelerate.utils.environment", lambda environment: _accelerate(environment, gpu))
+    when_imported("transformers.utils.import_utils", _hide_triton)
     when_imported("transformers.modeling_utils", _transformers)

@@ -19,8 +19,8 @@ def overloads(name: str) -> Iterator[Any]:
     packet = getattr(torch.ops.aten, name, None)
     for overload in packet.overloads() if packet else ():
         op = getattr(packet, overload)
-        dispatched = torch._C._dispatch_has_kernel(op.name())
-        if dispatched and only in ("", overload) and not any(argument.is_out for argument in op._schema.arguments):
+        wanted = overload == only if only else not any(argument.is_out for argument in op._schema.arguments)
+        if wanted and torch._C._dispatch_has_kernel(op.name()):
             yield op
 
 

@@ -118,6 +118,7 @@ def test_the_gpu_describes_itself():
     assert torch.cuda.memory_allocated() == torch.cuda.memory_stats()["allocated_bytes.all.peak"] == 0
     assert torch.accelerator.current_accelerator(check_available=True).type == "cuda"
     assert torch.version.cuda
+    assert torch.get_device_module() is torch.cuda
     assert isinstance(torch.Generator(), torch.Generator)
     assert torch.Generator(device="cuda").device.type == "cuda"
 
@@ -171,10 +172,11 @@ def test_a_triton_kernel_is_named(listener):
 def test_compile_runs_eagerly_and_says_so(listener):
     net = nn.Linear(2, 2).cuda()
     compiled = torch.compile(net, mode="max-autotune", fullgraph=True)
+    assert not listener.changes
     with torch.autocast("cuda"):
         assert compiled(torch.ones(2).cuda()).dtype == torch.float16
     assert compiled._orig_mod is net
-    assert torch.compile(dynamic=True)(scale) is scale
+    assert torch.compile(dynamic=True)(scale)(2) == 4
     assert set(listener.changes) == {"torch.compile ran eagerly"}
 
 

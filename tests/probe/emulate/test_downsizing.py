@@ -72,7 +72,8 @@ def test_other_architectures_are_cut_and_run(tmp_path, kind, settings):
     model, info = AutoModel.from_pretrained(config_only(tmp_path, kind, **settings), output_loading_info=True)
     assert not info["missing_keys"]
     assert max(int(part) for name in model.state_dict() for part in name.split(".")[:3] if part.isdigit()) == 1
-    tokens = torch.ones(1, 4).long()
+    model.to("cuda", torch.bfloat16)
+    tokens = torch.ones(1, 4, device="cuda").long()
     decoder = {"decoder_input_ids": tokens} if model.config.is_encoder_decoder else {}
     assert model(tokens, **decoder).last_hidden_state.isfinite().all()
 

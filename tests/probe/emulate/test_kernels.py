@@ -101,9 +101,12 @@ def test_a_product_with_a_large_weight_is_the_same_product(transposed):
     torch.testing.assert_close(x @ weight, (x.float() @ weight.float()).half(), atol=1e-3, rtol=1e-3)
 
 
-def test_a_half_product_still_overflows():
+def test_a_half_product_overflows_unless_fp32_is_asked_for():
     big = torch.full((2, 2), 300.0, dtype=torch.float16, device="cuda")
     assert (big @ big).isinf().all()
+    total = torch.mm(big, big, out_dtype=torch.float32)
+    torch.addmm(total, big, big, out_dtype=torch.float32, out=total)
+    assert total.unique().tolist() == [360_000]
 
 
 @pytest.mark.parametrize("kind", ["LSTM", "GRU", "RNN"])

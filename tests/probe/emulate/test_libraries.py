@@ -69,6 +69,23 @@ def test_quantized_lora_trains_on_its_cuda_path(tmp_path, bits, function):
     )
 
 
+@pytest.mark.parametrize("gpu_only", [{}, {"activation_offloading": True}], ids=["plain", "offloading"])
+def test_trl_trains_with_its_defaults(tmp_path, gpu_only):
+    from datasets import Dataset
+    from tokenizers import Tokenizer, models
+    from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
+    from trl import SFTConfig, SFTTrainer
+
+    model = AutoModelForCausalLM.from_pretrained(saved_llama(tmp_path))
+    before = model.lm_head.weight.detach().clone()
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=Tokenizer(models.WordLevel({"e": 0}, "e")), eos_token="e")
+    settings = SFTConfig(tmp_path, max_steps=1, save_strategy="no", **gpu_only)
+    trainer = SFTTrainer(model, settings, train_dataset=Dataset.from_list(ROWS), processing_class=tokenizer)
+    assert 0 < trainer.train().training_loss < 10
+    assert trainer.accelerator.native_amp
+    assert not torch.equal(before, model.lm_head.weight)
+
+
 def test_a_paged_optimizer_steps_a_large_weight():
     import bitsandbytes
 
