@@ -19,14 +19,6 @@ from ampdoctor.runner.targets.recipes import read_recipe
 Value = str | int | float | bool
 Changes = dict[tuple[str, ...], Value]
 
-_KEYS_OF_ARGUMENTS = {
-    "eps": ("adam_epsilon",),
-    "lr": ("learning_rate",),
-    "use_reentrant": ("gradient_checkpointing_kwargs", "use_reentrant"),
-    **{name: (name,) for name in USED},
-    **{alias: (name,) for alias, name in ALIASES.items()},
-}
-
 
 def in_recipe_terms(job: Job, trace: Trace, findings: Sequence[Finding]) -> Sequence[Finding]:
     """The findings of any other target are left as they are."""
@@ -46,7 +38,7 @@ def in_recipe_terms(job: Job, trace: Trace, findings: Sequence[Finding]) -> Sequ
 def _on_key_lines(recipe: Recipe, trace: Trace, labels: Sequence[Label]) -> tuple[Label, ...]:
     moved = []
     for label in labels or [Label(recipe.site(), "with this model")]:
-        entry = recipe.entries.get(_KEYS_OF_ARGUMENTS.get(label.argument, ("",))[0])
+        entry = recipe.entries.get(ALIASES.get(label.argument, label.argument))
         moved.append(replace(label, site=entry.site) if entry else label)
     return tuple(dict.fromkeys(replace(label, code=line_at(trace, label.site)) for label in moved))
 
@@ -65,38 +57,48 @@ def _as_keys(recipe: Recipe, setup: Setup, fix: Fix) -> Fix:
     intents = [_intent(recipe, key, value) for key, value in wanted.items()]
     if not intents:
         return fix
-    listed = " and ".join(f"`{'.'.join(each.key)}: {json.dumps(each.value).strip(chr(34))}`" for each in intents)
+    listed = ", ".join(f"`{'.'.join(each.key)}: {json.dumps(each.value).strip(chr(34))}`" for each in intents)
     return replace(fix, detail=fix.detail if elsewhere else f"Set {listed}.", intents=(*intents, *elsewhere))
 
 
 def _equivalents(recipe: Recipe, setup: Setup) -> dict[str, Changes]:
-    """For the shared remedies that add Python to a script, the keys that do the same."""
+    """For the shared remedies whose edit in a script is code, the keys that do the same."""
     adapters: Changes = {("use_peft",): True}
     if not recipe.get("lora_target_modules"):
         adapters["lora_target_modules",] = "all-linear"
+    frozen_dtype = "float16" if recipe.get("use_peft") and recipe.get("dtype") != "float32" else "float32"
     return {
         remedies.load_in_fp32(setup).title: {("dtype",): "float32"},
         remedies.train_adapters(setup).title: adapters,
         remedies.leave_8bit().title: {("load_in_8bit",): False, ("load_in_4bit",): True},
+        remedies.switch_to_fp16(setup).title: _precision(recipe, fp16=True, weights=frozen_dtype),
+        remedies.train_in_fp32(setup).title: _precision(recipe, fp16=False, weights="float32"),
     }
+
+
+def _precision(recipe: Recipe, *, fp16: bool, weights: str) -> Changes:
+    wanted: dict[str, Value] = {"fp16": fp16, "bf16": False, "dtype": weights}
+    if "bnb_4bit_compute_dtype" in recipe.entries:
+        wanted["bnb_4bit_compute_dtype"] = "float16" if fp16 else "float32"
+    return {(key,): value for key, value in wanted.items() if recipe.get(key, False) != value}
 
 
 def _keys_for(recipe: Recipe, intents: Iterable[Intent]) -> Changes | None:
     """None if a part of the fix is code."""
     changes: Changes = {}
     for intent in (each for each in intents if not isinstance(each, SetConfigKey)):
-        if not isinstance(intent, SetArgument) or intent.name not in _KEYS_OF_ARGUMENTS:
+        if not isinstance(intent, SetArgument):
             return None
-        key, value = _KEYS_OF_ARGUMENTS[intent.name], _setting(intent.value)
+        key, value = ALIASES.get(intent.name, intent.name), _setting(intent.value)
+        if key == "fused" and value is False:
+            key, value = "optim", "adamw_torch"
         # TRL has no key for the compute dtype, and uses that of the weights.
-        if key == ("bnb_4bit_compute_dtype",) and key[0] not in recipe.entries:
-            key = ("dtype",)
-        if isinstance(value, dict):
-            changes.update({(*key, name): each for name, each in value.items()})
-        elif isinstance(value, Value):
-            changes[key] = value
-        else:
+        if key == "bnb_4bit_compute_dtype" and key not in recipe.entries:
+            key = "dtype"
+        key = next((alias for alias in intent.aliases if alias in recipe.entries), key)
+        if key not in USED or not isinstance(value, dict | Value):
             return None
+        changes |= {(key, name): each for name, each in value.items()} if isinstance(value, dict) else {(key,): value}
     return changes
 
 

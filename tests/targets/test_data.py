@@ -22,6 +22,7 @@ def rows_of(tmp_path, name, text, field=None):
         ("d.json", '{"text": "a, b"}\n{"text": "é"}\n', TEXTS),
         ("d.json", '[\n{"body": "a, b"},\n"é"]', TEXTS),
         ("d.csv", 'id,Text\r\n1,"a, b"\r\n,\r\n2,é\r\n', TEXTS),
+        ("d.csv", "sep=;\nid;text\n1;a, b\n2;é", TEXTS),
         ("d.csv", "text;label\na, b;pos\né;neg\n", (Row(text="a, b", label=1), Row(text="é", label=0))),
         ("d.tsv", 'sentence\tlabel\n"so\t5\nb\t1.0\n', (Row(text='"so', label=1), Row(text="b", label=0))),
         ("d.jsonl", '{"sentence1": "a", "sentence2": "b", "label": 0.5}', (Row(text="a\nb", label=0.5),)),
@@ -52,6 +53,7 @@ def test_a_sorted_file_gives_every_class(tmp_path):
         ("d.jsonl", '{"a": "x", "b": "y"}', "among `a`, `b`. Name it with --set dataset_text_field"),
         ("d.jsonl", '{"messages": ["hi"]}', "needs a `role`"),
         ("d.csv", "text,label\na, b,1", "d.csv, line 2: 3 fields under 2 columns"),
+        ("d.csv", "text,label\na,1\nb,n/a", "d.csv, line 3: the label `n/a` is not a number"),
         ("d.parquet", "PAR1", "export some rows"),
     ],
 )

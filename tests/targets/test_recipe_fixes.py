@@ -35,7 +35,12 @@ def applied(job, fix):
         ("", remedies.train_adapters(TRACE.setup), "use_peft: true\nlora_target_modules: all-linear\n"),
         ("load_in_8bit: true\n", remedies.leave_8bit(), "load_in_8bit: false\nload_in_4bit: true\n"),
         ("", setting(bnb_4bit_compute_dtype="torch.bfloat16"), "dtype: bfloat16\n"),
-        ("", setting(eps="1e-4"), "adam_epsilon: 0.0001\n"),
+        ("", setting(fused="False"), "optim: adamw_torch\n"),
+        (
+            "use_peft: true\ndtype: bfloat16\nbf16: true\n",
+            remedies.switch_to_fp16(TRACE.setup),
+            "use_peft: true\ndtype: float16\nbf16: false\nfp16: true\n",
+        ),
         ("packing: true\nfp16: true\n", setting(fp16="False"), "packing: true\nfp16: false\nbf16: false\n"),
         ("model_init_kwargs: {dtype: auto}\n", setting(dtype="torch.float32"), "model_init_kwargs: {dtype: float32}\n"),
     ],

@@ -40,6 +40,8 @@ def test_every_spelling_gives_the_same_values_and_lines(recipe_job, name, text):
         ("lora_target_modules: q_proj, v_proj", ["q_proj", "v_proj"]),
         ("lora_target_modules: '.*(q|v)_proj'", ".*(q|v)_proj"),
         ("lora_target_modules:\n- q\n- v", ["q", "v"]),
+        ("lr_scheduler_kwargs: {min_lr: '0.1'}", {"min_lr": 0.1}),
+        ("fp16:\N{NO-BREAK SPACE}true", True),
         ("model_revision: 0123e45", "0123e45"),
         ("lr_scheduler_kwargs:\n  min_lr: 1e-6", {"min_lr": 1e-6}),
         ("gradient_checkpointing_kwargs: '{\"use_reentrant\": False}'", {"use_reentrant": False}),

@@ -21,6 +21,7 @@ _CHATS = ("messages", "conversations", "conversation")
 _PROMPTS = ("prompt", "instruction", "question", "problem", "input", "source", "document", "article", "dialogue")
 _ANSWERS = ("completion", "response", "output", "answer", "solution", "target", "summary", "chosen")
 _TEXTS = ("text", "sentence", "content", "review", "quote")
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 _ROLES = {"human": "user", "gpt": "assistant"}
 
 Record = dict[str, Any]
@@ -30,7 +31,7 @@ def read_rows(path: str, text_field: str | None = None) -> tuple[Row, ...]:
     """A fixed draw from the start of the file, since the first rows of a sorted file are all alike."""
     records = list(_records(path))
     rows = [_row(place, _tidied(record), text_field) for place, record in records]
-    labels = _labels([_first(_tidied(record), ("label", "labels")) for _, record in records])
+    labels = _labels([(place, _text(_first(_tidied(record), ("label", "labels")))) for place, record in records])
     rows = [replace(row, label=label) for row, label in zip(rows, labels, strict=True) if row != Row()]
     if not rows:
         raise InputError(f"{path} has no text to train on")
@@ -68,8 +69,9 @@ def _json_values(path: str, text: str) -> Iterator[tuple[str, Any]]:
 
 
 def _table_records(path: str, text: str) -> Iterator[tuple[str, Record]]:
-    text = text.lstrip("\n")
-    header = text.partition("\n")[0]
+    # Excel may name the delimiter in a line of its own.
+    text = re.sub(r"\Asep=.*", "", text)
+    header = text.lstrip("\n").partition("\n")[0]
     csv.field_size_limit(_MOST_BYTES)
     delimiter = max("\t,;|" if path.lower().endswith(".tsv") else ",;\t|", key=header.count)
     # Most TSV files quote nothing, so a quotation mark that opens a field there is part of its text.
@@ -80,7 +82,7 @@ def _table_records(path: str, text: str) -> Iterator[tuple[str, Record]]:
         skipinitialspace=delimiter != "\t",
         quoting=csv.QUOTE_NONE if unquoted else csv.QUOTE_MINIMAL,
     )
-    columns = next(reader, [])
+    columns: list[str] = next(filter(None, reader), [])
     for fields in reader:
         place = f"{path}, line {reader.line_num}"
         if any(field.strip() for field in fields[len(columns) :]):
@@ -131,13 +133,14 @@ def _text(value: object) -> str:
     return "" if value is None else str(value).strip()
 
 
-def _labels(values: list[Any]) -> list[int | float | None]:
+def _labels(placed: list[tuple[str, str]]) -> list[int | float | None]:
     """Classes are numbered in their sorted order. Fractions are scores to regress on."""
-    written = [_text(value) for value in values]
-    distinct = sorted(set(written) - {""})
-    if not all(re.fullmatch(r"-?[0-9]+(\.[0-9]*)?", label) for label in distinct):
-        numbered = {label: index for index, label in enumerate(distinct)}
-        return [numbered.get(label) for label in written]
-    numbers = sorted({float(label) for label in distinct})
+    names = [(place, label) for place, label in placed if label and not _NUMBER.fullmatch(label)]
+    numbers = sorted({float(label) for _, label in placed if _NUMBER.fullmatch(label)})
+    if names and numbers:
+        raise InputError(f"{names[0][0]}: the label `{names[0][1][:30]}` is not a number, and others are")
+    if names:
+        numbered = {label: index for index, label in enumerate(sorted({label for _, label in names}))}
+        return [numbered.get(label) for _, label in placed]
     classes = {number: index for index, number in enumerate(numbers)} if all(map(float.is_integer, numbers)) else {}
-    return [classes.get(float(label), float(label)) if label else None for label in written]
+    return [classes.get(float(label), float(label)) if label else None for _, label in placed]

@@ -22,6 +22,8 @@ def entries_in(name: str, text: str) -> list[Entry]:
         # JSON that is valid is YAML too, but for its tabs, and only the YAML parser tells lines.
         text = strict_json(text).replace("\t", " ")
         parse_json(name, text)
+    # Text copied from a web page may be spaced with no-break spaces.
+    text = text.replace("\N{NO-BREAK SPACE}", " ")
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")

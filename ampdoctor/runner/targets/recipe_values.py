@@ -94,10 +94,19 @@ def mapping(value: object) -> dict[str, Any]:
     try:
         parsed = YAML(typ="safe", pure=True).load(value) if isinstance(value, str) else value
         if isinstance(parsed, dict):
-            return dict(json.loads(json.dumps(parsed)))
+            return {key: _unquoted(item) for key, item in json.loads(json.dumps(parsed)).items()}
     except (YAMLError, TypeError, ValueError):
         pass
     raise ValueError("a mapping, such as {use_reentrant: false}")
+
+
+def _unquoted(value: object) -> object:
+    """TrainingArguments reads these in a mapping that a flag gives."""
+    if isinstance(value, str) and re.fullmatch(
+        r"true|false|-?(0|[1-9][0-9]*)(\.[0-9]+)?(e[-+]?[0-9]+)?", value.lower()
+    ):
+        return json.loads(value.lower())
+    return value
 
 
 def file_or_mapping(value: object) -> dict[str, Any] | str:
