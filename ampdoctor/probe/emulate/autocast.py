@@ -13,6 +13,7 @@ from torch import Tensor
 from ampdoctor.probe.emulate import autocast_policy as policy
 from ampdoctor.probe.emulate.placement import tensors_in
 from ampdoctor.probe.emulate.registry import Kernel, map_tensors, overloads, register
+from ampdoctor.probe.imports import when_imported
 from ampdoctor.probe.patching import wrap
 
 _KEY = "AutocastCUDA"
@@ -64,6 +65,10 @@ class _Caster:
     def float32(self, op: Kernel, *args: Any, **kwargs: Any) -> Any:
         return self.call(torch.float32, op, args, kwargs)
 
+    def float32_inside(self, op: Kernel, *args: Any, **kwargs: Any) -> Any:
+        result = self.float32(op, *args, **kwargs)
+        return map_tensors(lambda tensor: tensor.to(args[0].dtype) if _eligible(tensor) else tensor, result)
+
     def widest(self, op: Kernel, *args: Any, **kwargs: Any) -> Any:
         widest = torch.get_autocast_dtype("cuda")
         for tensor in filter(_eligible, tensors_in(args)):
@@ -104,6 +109,14 @@ def install() -> None:
             for op in overloads(name):
                 if name in policy.RECURRENT or torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), _KEY):
                     register(op, _KEY, functools.partial(_outside_autocast, apply, op))
+
+    def cover_torchvision(_: object) -> None:
+        for name in policy.TORCHVISION:
+            if packet := getattr(torch.ops.torchvision, name, None):
+                op = packet.default
+                register(op, _KEY, functools.partial(_outside_autocast, caster.float32_inside, op))
+
+    when_imported("torchvision", cover_torchvision)
 
     @wrap(torch, "clear_autocast_cache")
     def _(clear: Kernel) -> None:

@@ -30,5 +30,8 @@ WIDEST = """
 """.split()  # noqa: SIM905
 """Inputs are cast to the widest dtype among them."""
 
+TORCHVISION = ["deform_conv2d", "nms", "ps_roi_align", "ps_roi_pool", "roi_align", "roi_pool"]
+"""They run in fp32, and floating results go back to the dtype of the first input."""
+
 RECURRENT = ["gru", "lstm", "rnn_relu", "rnn_tanh"]
 """CUDA lowers these further down, in its cuDNN call, which a CPU tensor never reaches."""

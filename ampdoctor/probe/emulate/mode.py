@@ -35,22 +35,23 @@ class _Devices(TorchFunctionMode):
         self._listener = listener
 
     def __torch_function__(self, func: Func, types: object, args: Args = (), kwargs: Kwargs | None = None) -> Any:
-        name = getattr(func, "__name__", "")
         try:
-            return HANDLERS.get(name, call)(func, args, kwargs or {})
+            return HANDLERS.get(getattr(func, "__name__", ""), call)(func, args, kwargs or {})
         except RuntimeError as error:
             if any(map(gpu_of, tensors_in(args))):
-                self._reword(error, name)
+                self._reword(error, func)
             raise
 
-    def _reword(self, error: RuntimeError, name: str) -> None:
+    def _reword(self, error: RuntimeError, func: Func) -> None:
         """An error from a GPU call must not read as the CPU's."""
         message = str(error)
         missing = _NO_HALF_KERNEL.match(message)
-        unknown = missing and not (_TABLE_IS_COMPLETE or _ALSO_MISSING_ON_CUDA.search(missing[1]))
+        # Another library's op, as `torch.ops` gives it, is not in the table.
+        in_table = _TABLE_IS_COMPLETE and not re.fullmatch(r"(?!aten\.)\w+\.[\w.]+", str(func))
+        unknown = missing and not (in_table or _ALSO_MISSING_ON_CUDA.search(missing[1]))
         if unknown or _HOST_LIMIT.search(message):
             self._listener.cannot_run(
-                f"`{name}` cannot be emulated, as the CPU lacks its kernel: {message.split('. ')[0]}"
+                f"`{func.__name__}` cannot be emulated, as the CPU lacks its kernel: {message.split('. ')[0]}"
             )
         if missing:
             error.args = (message.replace("_cpu", "_cuda", 1),)

@@ -1,5 +1,7 @@
 """Libraries are imported inside the tests, which run in the emulated process."""
 
+from importlib.util import find_spec
+
 import pytest
 import torch
 from torch import nn
@@ -132,6 +134,16 @@ def test_lightning_keeps_fp16_mixed(tmp_path):
     trainer.fit(Module(), torch.utils.data.DataLoader(torch.ones(4, 2)))
     assert seen == {(torch.float16, "cuda", "cuda")}
     assert trainer.precision_plugin.scaler.is_enabled()
+
+
+@pytest.mark.skipif(find_spec("torchvision") is None, reason="torchvision is not installed")
+def test_detection_ops_take_half_features_and_fp32_boxes_under_autocast():
+    from torchvision import ops
+
+    features, boxes = torch.ones(1, 2, 8, 8, device="cuda").half(), torch.tensor([[0.0, 0, 4, 4]], device="cuda")
+    with torch.autocast("cuda"):
+        assert ops.roi_align(features, [boxes], 2).dtype == ops.roi_pool(features, [boxes], 2).dtype == torch.float16
+        assert ops.nms(boxes, features[0, 0, 0, :1], 0.5).tolist() == [0]
 
 
 def logits(folder, attention, dtype):
