@@ -11,9 +11,8 @@ PYTHON_CELL_MAGICS = ("capture", "memit", "prun", "time", "wandb")
 
 _LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")
 _CELL_MAGIC = re.compile(r"(?:[ \t]*(?:#[^\r\n]*)?[\r\n]+)*[ \t]*%%(\w+|!)([^\r\n]*)")
-_ESCAPE = re.compile(
-    r"""[ \t]*(?:[\w.,*()\[\]'" \t]+=[ \t]*(?=!(?!=)|%[%A-Za-z])|(?=[%!?]|[\w.*]+\?\??[ \t]*[\r\n]*\Z))"""
-)
+_ASSIGNED = r"""(?:[\w.,*()\[\] \t]|\["[\w -]*"\]|\['[\w -]*'\])+"""
+_ESCAPE = re.compile(rf"[ \t]*(?:(?=\S){_ASSIGNED}=[ \t]*(?=!(?!=)|%[%A-Za-z])|(?=[%!?]|[\w.*]+\?\??\s*\Z))")
 # IPython takes these for magics even without a %, where they cannot be Python.
 _BARE_MAGIC = re.compile(
     r"[ \t]*(?=(?:pip|conda|cd|ls|pwd|mkdir|cat|cp|mv|rm|env|run|time|load_ext|matplotlib)"

@@ -1,4 +1,5 @@
 import ast
+from pathlib import Path
 
 import pytest
 
@@ -16,6 +17,7 @@ from ampdoctor.runner.targets.notebooks import read_notebook
         'text = """\n!pip install x\n%d\n"""',
         "a = b != c  # it's (\nd = '%s' % a",
         "a %= 2\nb = a %c",
+        "print('loss = %f' % loss)\nlog('a', 'b = !c')",
         "time = 1\nrun (time)\nenv = ls if cd else pip\nrun -= 1\ncat if a else b",
     ],
 )
@@ -23,12 +25,18 @@ def test_python_is_not_taken_for_a_magic(code):
     assert list(line_magics(code)) == []
 
 
+def test_the_standard_library_has_no_magics():
+    modules = sorted(Path(ast.__file__).parent.glob("*.py"))
+    assert len(modules) > 100
+    assert [magic.text for path in modules for magic in line_magics(path.read_text(encoding="utf-8"))] == []
+
+
 @pytest.mark.parametrize(
     ("source", "skipped"),
     [
         ("!pip install a \\\n  'b>=1' (\nlast()", "`!pip install ...`"),
         ("%%capture\nif x:\n    !echo it's\nelse:\n    %pip list\nlast()", "`!echo ...`, `%pip list`"),
-        ("a, b = !ls\nc.d = %sx ls\nlast()", "`!ls`, `%sx ls`"),
+        ("a, b = !ls\nc['d'] = %sx ls\nlast()", "`!ls`, `%sx ls`"),
         ("torch.nn?\n?torch\nlast()", "`torch.nn?`, `?torch`"),
         ("pip install -q trl\nlast()", "`%pip install ...`"),
         ("!hf auth login --token secret\n!export KEY=secret\nlast()", "`!hf auth ...`, `!export ...`"),
