@@ -1,6 +1,5 @@
 """Sets aside the findings that the settings or a `# ampdoctor: ignore[rule-name]` comment ask not to hear of."""
 
-import contextlib
 import io
 import os
 import re
@@ -56,28 +55,31 @@ def _comment_on(finding: Finding, comments: Mapping[str, list[_Comment]]) -> str
 def _comments_in(path: str, text: str) -> list[_Comment]:
     if not _DIRECTIVE.search(text):
         return []
+    try:
+        comments = list(_python_comments(text))
+    except (tokenize.TokenError, SyntaxError):
+        # A recipe, or a cell with shell commands.
+        comments = [(number, row, range(number, number + 1)) for number, row in enumerate(text.split("\n"), 1)]
     return [
-        _Comment(comment.start[0], lines, _rules_named(directive[1], f"{path}, line {comment.start[0]}"))
-        for comment, lines in _comment_tokens(text)
-        for directive in _DIRECTIVE.finditer(comment.string)
+        _Comment(line, covers, _rules_named(directive[1], f"{path}, line {line}"))
+        for line, comment, covers in comments
+        for directive in _DIRECTIVE.finditer(comment)
     ]
 
 
-def _comment_tokens(text: str) -> Iterator[tuple[tokenize.TokenInfo, range]]:
+def _python_comments(text: str) -> Iterator[tuple[int, str, range]]:
     """Each comment, with the lines of the statement that it is in or above. Of a block, that is only the header."""
     comments: list[tokenize.TokenInfo] = []
     first = 0
-    # A notebook's cell need not be Python to its end.
-    with contextlib.suppress(tokenize.TokenError, SyntaxError):
-        for token in tokenize.generate_tokens(io.StringIO(text).readline):
-            if token.type == tokenize.COMMENT:
-                comments.append(token)
-            elif token.type in (tokenize.NEWLINE, tokenize.ENDMARKER):
-                last = token.start[0]
-                yield from ((comment, range(first or last, last + 1)) for comment in comments)
-                comments, first = [], 0
-            elif token.type not in _LAYOUT:
-                first = first or token.start[0]
+    for token in tokenize.generate_tokens(io.StringIO(text).readline):
+        line = token.start[0]
+        if token.type == tokenize.COMMENT:
+            comments.append(token)
+        elif token.type in (tokenize.NEWLINE, tokenize.ENDMARKER):
+            yield from ((each.start[0], each.string, range(first or line, line + 1)) for each in comments)
+            comments, first = [], 0
+        elif token.type not in _LAYOUT:
+            first = first or line
 
 
 def _rules_named(listed: str | None, where: str) -> tuple[str, ...]:

@@ -1,0 +1,90 @@
+"""Holds every rule to the same laws, on the scripts in `fixtures/RULE/`.
+
+A script's first comments say how to check it (`# check: OPTIONS`) and which fix must be verified (`# fix: WORDS`).
+A line that ends in `# <- WORDS` must get a label with those words.
+"""
+
+import ast
+import json
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+
+from ampdoctor.rulekit.registry import all_rules
+
+FIXTURES = Path(__file__).parents[2] / "fixtures"
+BROKEN = sorted(FIXTURES.glob("*/broken*.py"))
+HEALTHY = sorted(FIXTURES.glob("*/healthy*.py"))
+# Today's libraries no longer raise these. test_recorded_crashes.py covers them.
+NO_SCRIPT_CAN_SHOW = {"int8-backward-dtype-mismatch", "fp16-unsupported-device"}
+# These need a launcher, and are run by tests/distributed.
+SHARDED = {"zero3-mixed-dtypes", "fsdp-mixed-dtypes"}
+
+
+def name_of(path):
+    return f"{path.parent.name}/{path.stem}"
+
+
+def header(path, key):
+    found = re.search(rf"^# {key}: (.*)$", path.read_text(), re.MULTILINE)
+    return found[1] if found else ""
+
+
+def copy_here(path):
+    shutil.copyfile(path, "train.py")
+    return ["train.py", *header(path, "check").split()]
+
+
+def problems(report):
+    return [finding["rule"] for finding in report["findings"] if finding["severity"] != "note"]
+
+
+def test_every_rule_of_check_has_a_broken_script_and_a_near_miss():
+    wanted = {rule.name for rule in all_rules() if rule.trace_checks} - NO_SCRIPT_CAN_SHOW - SHARDED
+    assert wanted <= {path.parent.name for path in BROKEN}
+    assert wanted <= {path.parent.name for path in HEALTHY}
+
+
+@pytest.mark.parametrize("rule", all_rules(), ids=lambda rule: rule.name)
+def test_every_rule_has_a_page_and_hides_only_real_rules(rule):
+    assert rule.summary.endswith(".")
+    assert "## What goes wrong" in rule.page and "## How to fix it" in rule.page
+    assert rule.avoid
+    assert set(rule.hides) <= {other.name for other in all_rules()} - {rule.name}
+
+
+@pytest.mark.parametrize("path", BROKEN, ids=name_of)
+def test_broken(path, project, check_json, run_cli):
+    rule, wanted_fix, options = path.parent.name, header(path, "fix"), copy_here(path)
+    code, report = check_json(*options, *(["--fix", "--unsafe-fixes"] if wanted_fix else ["--no-verify"]))
+
+    assert problems(report) in ([rule], []), report["reason"]
+    finding = next(finding for finding in report["findings"] if finding["rule"] == rule)
+    assert finding["fixes"] and finding["avoid"] and len(finding["locations"]) <= 4
+    for number, line in enumerate(path.read_text().splitlines(), 1):
+        if words := line.partition("  # <- ")[2]:
+            assert any(at["line"] == number and words in at["label"] for at in finding["locations"]), finding
+
+    if crash := report["run"]["crash"]:
+        explained = json.loads(run_cli("explain", "-", "--format", "json", input=crash["traceback"]).stdout)
+        assert rule in [each["rule"] for each in explained["findings"][:1] + explained["candidates"]]
+
+    if not wanted_fix:
+        assert code == (1 if finding["severity"] == "error" else 0)
+        return
+    fix = finding["fixes"][0]
+    assert (fix["status"], wanted_fix in fix["title"]) == ("verified", True), finding["fixes"]
+    assert (code, report["written"]) == (0, ["train.py"])
+    fixed = Path("train.py").read_text()
+    ast.parse(fixed)
+    code, again = check_json(*options, "--fix", "--unsafe-fixes")
+    assert (code, problems(again), Path("train.py").read_text()) == (0, [], fixed)
+
+
+@pytest.mark.parametrize("path", HEALTHY, ids=name_of)
+def test_near_miss(path, project, check_json):
+    code, report = check_json(*copy_here(path), "--no-verify")
+    assert (code, problems(report)) == (0, []), report["reason"] or report["findings"]
+    assert path.parent.name not in [finding["rule"] for finding in report["findings"]]
