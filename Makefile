@@ -1,0 +1,48 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP_INSTALL := -m pip install --quiet --disable-pip-version-check
+
+.PHONY: demo test lint docs test-cuda-build
+
+# The example is broken on purpose, so the check must exit 1.
+demo: .venv/ready
+	@$(BIN)/ampdoctor check examples/finetune.py; test $$? -eq 1
+
+# Without bytecode, each of the many processes that the tests start would compile the package again.
+test: .venv/ready .venv-old/ready
+	$(BIN)/python -m compileall -q ampdoctor rules
+	$(BIN)/pytest -n auto --dist worksteal
+
+lint: .venv/ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+docs: .venv/ready
+	$(BIN)/ampdoctor rules --format markdown > docs/rules.md
+
+# Several gigabytes, so it is no part of `make test`.
+test-cuda-build: .venv-cuda/ready
+	.venv-cuda/bin/pytest -n auto --dist worksteal tests/probe/emulate tests/rules/test_fixtures.py
+
+# torch goes first, so that no other package chooses its build.
+.venv/ready: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/python $(PIP_INSTALL) -c constraints.txt torch
+	$(BIN)/python $(PIP_INSTALL) -c constraints.txt -e '.[dev]'
+	touch $@
+
+# For the tests of --python: older libraries, and no ampdoctor.
+.venv-old/ready:
+	$(PYTHON) -m venv .venv-old
+	.venv-old/bin/python $(PIP_INSTALL) -c constraints.txt torch
+	.venv-old/bin/python $(PIP_INSTALL) transformers==4.46.3 peft==0.13.2 accelerate==1.1.1
+	touch $@
+
+.venv-cuda/ready: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv-cuda
+	grep -v '^torch==' constraints.txt > .venv-cuda/constraints.txt
+	.venv-cuda/bin/python $(PIP_INSTALL) torch==2.14.1
+	.venv-cuda/bin/python $(PIP_INSTALL) -c .venv-cuda/constraints.txt -e '.[dev]'
+	touch $@
