@@ -72,6 +72,8 @@ class Finding:
     severity: Severity | None = None
     """Evaluation fills in the rule's severity, and the rule's name below."""
     rule: str = ""
+    ranks: tuple[int, ...] = ()
+    """Those that showed it, in a job of several processes."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

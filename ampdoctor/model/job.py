@@ -43,8 +43,26 @@ class Job:
 class Run:
     trace: Trace
     """Of the process that trained, or failed first."""
+    peers: tuple[Trace, ...] = ()
+    """Of the other ranks."""
+    unseen_ranks: int = 0
+    """How many ranks should have left a trace, and did not."""
     exit_code: int | None
     """None if the time ran out. Negative for a signal."""
     output: str
     """The end of what the script printed."""
     seconds: float
+
+    @property
+    def traces(self) -> tuple[Trace, ...]:
+        return self.trace, *self.peers
+
+    @property
+    def ranks(self) -> tuple[int, ...]:
+        """Empty for a job of one process."""
+        return tuple(sorted(each.environment.rank or 0 for each in self.traces if each.is_one_of_several))
+
+    @property
+    def moved(self) -> set[str]:
+        """The parameters that changed on any rank, as a rank may hold only a shard."""
+        return {parameter.name for each in self.traces for parameter in each.parameters if parameter.moved}

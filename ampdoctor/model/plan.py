@@ -18,6 +18,8 @@ class Plan:
     steps: int = 2
     device: Device = "auto"
     emulate: str | None = None
+    gpu_count: int = 1
+    """How many GPUs to emulate at least."""
     shrink: bool = False
     random_weights: bool = False
     record_ops: bool = True

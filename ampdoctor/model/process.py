@@ -13,6 +13,9 @@ class Environment:
 
     python: str = ""
     rank: int | None = None
+    world_size: int = 1
+    ranks_here: int = 1
+    """How many of the ranks run on this machine, where a launcher says."""
     versions: dict[str, str] = field(default_factory=dict)
     device: Literal["cuda", "cpu", "emulated"] = "cpu"
     gpu: str | None = None

@@ -90,12 +90,20 @@ class Trace:
         )
 
     @property
+    def is_one_of_several(self) -> bool:
+        return self.environment.world_size > 1
+
+    @property
+    def has_ended(self) -> bool:
+        return self.stopped is not None or self.crash is not None
+
+    def request_to(self, *frameworks: Framework) -> Request | None:
+        return next((each for each in reversed(self.requests) if each.framework in frameworks), None)
+
+    @property
     def request(self) -> Request | None:
         """What the framework that runs the loop was told."""
-        for framework in _OUTERMOST_FIRST:
-            if asked := [request for request in self.requests if request.framework == framework]:
-                return asked[-1]
-        return None
+        return next(filter(None, map(self.request_to, _OUTERMOST_FIRST)), None)
 
     @property
     def scaler(self) -> Scaler | None:
@@ -109,13 +117,16 @@ class Trace:
     def setup(self) -> Setup:
         request = self.request
         own_region = next((region for region in self.autocasts if region.asked and region.direct), None)
+        # Trainer with neither flag leaves the choice to accelerate's config, and accelerate to DeepSpeed's.
+        inner = (self.request_to(framework) for framework in ("accelerate", "deepspeed"))
+        asked = next((each.precision for each in (request, *inner) if each and each.precision), None)
         quantized = [parameter for parameter in self.parameters if parameter.quantized]
         quantization = next((load.quantization for load in self.loads if load.quantization), None)
         if quantized and not quantization:
             quantization = "8bit" if quantized[0].dtype == "int8" else "4bit"
         return Setup(
             framework=request.framework if request else "loop",
-            precision=(request.precision if request else None) or (own_region.dtype if own_region else None),
+            precision=asked or (own_region.dtype if own_region else None),
             quantization=quantization,
             adapters=any(milestone.kind.startswith("adapters") for milestone in self.milestones),
             gpu=self.environment.gpu,

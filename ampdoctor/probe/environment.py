@@ -1,7 +1,6 @@
 """Library versions, the device, and the user's source files."""
 
 import linecache
-import os
 import platform
 import sys
 from collections.abc import Iterator
@@ -9,7 +8,7 @@ from typing import Any
 
 from ampdoctor.model.plan import Plan
 from ampdoctor.model.process import Environment, Source
-from ampdoctor.probe import sites
+from ampdoctor.probe import ranks, sites
 
 _LIBRARIES = (
     "torch", "transformers", "peft", "bitsandbytes", "accelerate", "trl", "lightning", "pytorch_lightning", "deepspeed",
@@ -31,10 +30,12 @@ def describe_environment(plan: Plan, *, script_is_over: bool) -> Environment:
             capability = None if getattr(torch.version, "hip", None) else (major, minor)
         except (RuntimeError, AssertionError):
             pass
-    rank = os.environ.get("RANK", "")
+    placement = ranks.placement()
     return Environment(
         python=platform.python_version(),
-        rank=int(rank) if rank.isdigit() else None,
+        rank=placement.rank,
+        world_size=placement.world_size,
+        ranks_here=placement.ranks_here,
         versions={name: str(version) for name in _LIBRARIES if (version := _version_of(name))},
         device="emulated" if plan.emulate else "cuda" if on_gpu else "cpu",
         gpu=gpu,

@@ -32,8 +32,9 @@ def schema_of(op: Any) -> Any:
 
 
 def local_part(tensor: torch.Tensor) -> torch.Tensor:
-    """This process's shard of a DTensor."""
-    local: torch.Tensor = getattr(tensor, "_local_tensor", tensor)
+    """This process's shard of a DTensor, or of a parameter under ZeRO-3."""
+    partition = getattr(tensor, "ds_tensor", None)
+    local: torch.Tensor = getattr(tensor, "_local_tensor", tensor) if partition is None else partition
     return local
 
 

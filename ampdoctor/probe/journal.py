@@ -10,6 +10,8 @@ from typing import NoReturn
 
 from ampdoctor.model.events import Event, encode_event
 from ampdoctor.model.process import Changed, Stopped
+from ampdoctor.model.setup import Framework
+from ampdoctor.model.training import Request
 
 
 class Journal:
@@ -19,6 +21,7 @@ class Journal:
         self._sink = sink
         self._end = end
         self._seen: set[Hashable] = set()
+        self._requests: dict[Framework, Request] = {}
         self.open = True
         self.has_written = False
         self.before_stop: list[Callable[[], None]] = []
@@ -27,7 +30,12 @@ class Journal:
     def write(self, event: Event) -> None:
         if self.open:
             self.has_written = True
+            if isinstance(event, Request):
+                self._requests[event.framework] = event
             self._sink(event)
+
+    def latest_request(self, framework: Framework) -> Request | None:
+        return self._requests.get(framework)
 
     def write_once(self, event: Event) -> None:
         if event not in self._seen:

@@ -38,6 +38,8 @@ def _run_json(report: Report) -> dict[str, Any]:
     return {
         "device": "emulated" if report.job.plan.emulate else trace.environment.device,
         "gpu": trace.environment.gpu,
+        "ranks": list(report.run.ranks),
+        "world_size": trace.environment.world_size,
         "updates": trace.progress.updates,
         "skipped": trace.progress.skipped,
         "loss": loss if loss is not None and math.isfinite(loss) else None,

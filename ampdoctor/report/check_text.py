@@ -9,7 +9,7 @@ from ampdoctor.report.findings import cause_lines, finding_lines, severity_of
 from ampdoctor.report.styled import Line, paragraph
 from ampdoctor.report.tables import VERDICT_STYLES, dtype_table, gpu_table
 from ampdoctor.rulekit.measures import FP16_MAX
-from ampdoctor.rulekit.phrases import counted, figure
+from ampdoctor.rulekit.phrases import counted, figure, ranks_named
 
 _OUTPUT_LINES = 12
 
@@ -38,8 +38,15 @@ def _headline_lines(report: Report, width: int) -> list[Line]:
 
 
 def headline(report: Report) -> str:
-    parts = (report.job.target, device_name(report), report.observed.precision_used, report.ending)
+    parts = (report.job.target, device_name(report), _ranks_seen(report), report.observed.precision_used, report.ending)
     return " · ".join(filter(None, parts))
+
+
+def _ranks_seen(report: Report) -> str:
+    ranks, world_size = report.run.ranks, report.run.trace.environment.world_size
+    if len(ranks) == world_size:
+        return counted(world_size, "rank") if ranks else ""
+    return f"{ranks_named(ranks)} of {world_size}" if ranks else ""
 
 
 def device_name(report: Report) -> str:
@@ -66,11 +73,11 @@ def facts(report: Report, *, verbose: bool = False) -> list[tuple[str, str]]:
 
 def _measured(report: Report) -> list[tuple[str, str]]:
     observed, progress = report.observed, report.run.trace.progress
-    asked = "no mixed precision" if observed.precision_asked == "none" else observed.precision_asked
+    asked = "" if observed.precision_asked == "none" else f"asked for {observed.precision_asked}, "
     skipped = f", {progress.skipped} skipped by the scaler" if progress.skipped else ""
     loss = "" if progress.loss is None else f"; last loss {progress.loss:.4g}"
     measured = [
-        ("precision", f"asked for {asked}, ran {observed.precision_used}"),
+        ("precision", f"{asked}ran {observed.precision_used}"),
         ("updates", f"{progress.updates} applied{skipped}{loss}"),
         ("weights", f"{observed.moved_tensors:,} of {counted(observed.trainable_tensors, 'trainable tensor')} moved"),
     ]

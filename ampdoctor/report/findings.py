@@ -24,6 +24,7 @@ def finding_json(finding: Finding) -> dict[str, Any]:
             for label in finding.labels
             if label.site
         ],
+        "ranks": list(finding.ranks),
         "evidence": list(finding.evidence),
         "fixes": [
             {

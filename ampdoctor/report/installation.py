@@ -45,7 +45,7 @@ def _rows(installation: Installation) -> Iterator[tuple[str, str]]:
 
 
 def _described(gpu: InstalledGpu) -> str:
-    memory = gpu.memory and f"{gpu.memory / GIB:.0f} GiB"
+    memory = f"{gpu.memory / GIB:.0f} GiB" if gpu.memory else None
     capability = gpu.capability and "compute capability {}.{}".format(*gpu.capability)
     rows = [", ".join(filter(None, (gpu.name, memory, capability)))]
     for word, wanted in (("has", True), ("lacks", False)):

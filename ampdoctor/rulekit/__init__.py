@@ -5,7 +5,19 @@ import sys
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-__all__ = ["drift", "edits", "labels", "measures", "mismatches", "phrases", "repairs", "seen", "source_lines"]
+__all__ = [
+    "config_lines",
+    "drift",
+    "edits",
+    "labels",
+    "measures",
+    "mismatches",
+    "phrases",
+    "repairs",
+    "seen",
+    "sharding",
+    "source_lines",
+]
 
 
 def _on_first_use(name: str) -> ModuleType:
@@ -19,6 +31,18 @@ def _on_first_use(name: str) -> ModuleType:
 
 # Every rule's file imports these for `check`. Loading them would cost `explain` a third of its start-up time.
 if TYPE_CHECKING:
-    from ampdoctor.rulekit import drift, edits, labels, measures, mismatches, phrases, repairs, seen, source_lines
+    from ampdoctor.rulekit import (
+        config_lines,
+        drift,
+        edits,
+        labels,
+        measures,
+        mismatches,
+        phrases,
+        repairs,
+        seen,
+        sharding,
+        source_lines,
+    )
 else:
     globals().update({name: _on_first_use(name) for name in __all__})

@@ -55,3 +55,8 @@ def unwrap(site: Site | None) -> Intent | None:
 
 def decorate(site: Site | None, decorator: str) -> Intent | None:
     return intents.AddDecorator(site, decorator) if site else None
+
+
+def set_key(site: Site | None, key: tuple[str, ...], value: str | bool) -> Intent | None:
+    """In the JSON or YAML file that holds the site."""
+    return intents.SetConfigKey(site.path, key, value) if site else None

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from ampdoctor.model.finding import Label
 from ampdoctor.model.tensors import HALF_DTYPES, FirstNonFinite, Op, Operand, Origin, Parameter
 from ampdoctor.model.trace import Trace
-from ampdoctor.rulekit import seen
+from ampdoctor.rulekit import config_lines, seen
 from ampdoctor.rulekit.phrases import figure, listed, short_dtype
 from ampdoctor.rulekit.source_lines import lines_matching
 
@@ -52,9 +52,13 @@ def operand(value: Operand, subject: str = "") -> Label:
 
 def mode(trace: Trace) -> Label:
     """The line that chose the precision."""
-    request = trace.request
-    if request and request.precision:
-        return Label(request.site, f"{short_dtype(request.precision)} is chosen here", request.argument)
+    request, dtype = trace.request, trace.setup.precision
+    if request and dtype:
+        text = f"{short_dtype(dtype)} is chosen here"
+        if site := config_lines.of_precision(trace):
+            return Label(site, text)
+        if request.precision:
+            return Label(request.site, text, request.argument)
     if region := next((each for each in trace.autocasts if each.asked), None):
         return Label(region.site, f"{short_dtype(region.dtype)} autocast is switched on here")
     return NONE

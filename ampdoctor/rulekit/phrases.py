@@ -1,7 +1,7 @@
 """Words for counts, dtypes and groups of names."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 _SHORT_DTYPES = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32", "float64": "fp64"}
 _NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
@@ -41,6 +41,14 @@ def listed(names: Iterable[str], most: int = 2) -> str:
     patterns = name_patterns(names)
     rest = sum(count for _, count in patterns[most:])
     return ", ".join(pattern for pattern, _ in patterns[:most]) + (f" and {rest:,} more" if rest else "")
+
+
+def ranks_named(ranks: Sequence[int]) -> str:
+    if len(ranks) == 1:
+        return f"rank {ranks[0]}"
+    if len(ranks) > 2 and ranks[-1] - ranks[0] == len(ranks) - 1:
+        return f"ranks {ranks[0]} to {ranks[-1]}"
+    return f"ranks {', '.join(map(str, ranks[:-1]))} and {ranks[-1]}"
 
 
 def _folded(numbers: list[int]) -> str:

@@ -8,7 +8,7 @@ from ampdoctor.model.intents import Intent
 from ampdoctor.model.site import Site
 from ampdoctor.model.tensors import HALF_DTYPES, Origin, Parameter
 from ampdoctor.model.trace import Trace
-from ampdoctor.rulekit import edits, remedies, seen
+from ampdoctor.rulekit import config_lines, edits, remedies, seen
 from ampdoctor.rulekit.source_lines import assigned_name, assignment_at, call_at, callee_of, calls_on_line, site_of_node
 
 _UPCAST = (
@@ -114,8 +114,29 @@ def fp32_master_weights(trace: Trace, parameters: Sequence[Parameter]) -> tuple[
 
 
 def tell_framework(trace: Trace, dtype: str | None) -> list[Intent | None]:
-    request = trace.request
+    """Every place that names a precision must name the new one."""
     flag = {"float16": "fp16", "bfloat16": "bf16"}.get(dtype or "")
+    in_files = [*_tell_deepspeed(trace, flag), *_tell_launcher(trace, flag)]
+    return in_files if config_lines.of_precision(trace) else [*_tell_script(trace, flag), *in_files]
+
+
+def _tell_deepspeed(trace: Trace, flag: str | None) -> list[Intent | None]:
+    request = seen.deepspeed(trace)
+    settings = request.settings if request else {}
+    site = Site(path=str(settings["config"]), line=1) if settings.get("config") else None
+    wrong = [
+        name for name in ("fp16", "bf16") if request and (settings.get(name) or False) not in ("auto", name == flag)
+    ]
+    return [edits.set_key(site, (name, "enabled"), name == flag) for name in wrong]
+
+
+def _tell_launcher(trace: Trace, flag: str | None) -> list[Intent | None]:
+    site = config_lines.of_launcher(trace, trace.setup.precision) if trace.setup.precision else None
+    return [edits.set_key(site, ("mixed_precision",), flag or "no")] if site else []
+
+
+def _tell_script(trace: Trace, flag: str | None) -> list[Intent | None]:
+    request = trace.request
     if request and request.framework in ("trainer", "trl"):
         changed = [name for name in ("fp16", "bf16") if bool(request.settings.get(name)) != (name == flag)]
         # TRL turns bf16 on when fp16 is off.
@@ -126,7 +147,7 @@ def tell_framework(trace: Trace, dtype: str | None) -> list[Intent | None]:
     if request and request.framework == "lightning":
         value = f"{flag.removeprefix('fp')}-mixed" if flag else "32-true"
         return [edits.set_argument(request.site, "precision", f'"{value}"')]
-    return [None]
+    return [] if request else [None]
 
 
 def ask_for(trace: Trace, dtype: str | None) -> list[Intent | None]:

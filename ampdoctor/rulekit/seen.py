@@ -6,7 +6,7 @@ from ampdoctor.model.errors import RaisedError
 from ampdoctor.model.process import Warned
 from ampdoctor.model.tensors import Origin, Parameter
 from ampdoctor.model.trace import Trace
-from ampdoctor.model.training import Call, Load, Milestone, Optimizer
+from ampdoctor.model.training import Call, Load, Milestone, Optimizer, Request
 from ampdoctor.rulekit.wordings import Hit, match
 
 
@@ -69,10 +69,16 @@ def scaler_name(trace: Trace) -> str:
     return next((call.scaler_name for call in trace.calls if call.scaler_name), "")
 
 
+def deepspeed(trace: Trace) -> Request | None:
+    """Its config, whichever framework runs the loop."""
+    return trace.request_to("deepspeed")
+
+
 def shards_or_keeps_masters(trace: Trace) -> bool:
     """Whether an optimizer updates copies of the weights, as under DeepSpeed or hand-written master weights."""
     held = [each for each in trace.parameters if each.optimizers and each.grad_dtype]
-    return bool(held) and any(each.foreign_tensors and each.updates for each in trace.optimizers)
+    has_copies = bool(held) and any(each.foreign_tensors and each.updates for each in trace.optimizers)
+    return has_copies or deepspeed(trace) is not None
 
 
 def would_scale_on_a_gpu(trace: Trace) -> bool:
@@ -83,4 +89,4 @@ def would_scale_on_a_gpu(trace: Trace) -> bool:
     if request is None or request.precision != "float16":
         return any(scaler.asked for scaler in trace.scalers)
     settings = request.settings
-    return not (settings.get("use_cpu") or settings.get("deepspeed") or "true" in str(settings.get("precision")))
+    return not (settings.get("use_cpu") or deepspeed(trace) or "true" in str(settings.get("precision")))

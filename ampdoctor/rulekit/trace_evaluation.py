@@ -1,10 +1,11 @@
 """Runs every rule on a trace, and puts the cause before its symptoms."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from ampdoctor.model.finding import MAX_LABELS, Finding, Label, NotEvaluated, Severity
 from ampdoctor.model.trace import Trace
+from ampdoctor.rulekit.phrases import ranks_named
 from ampdoctor.rulekit.rule import MissingFacts, Rule
 from ampdoctor.rulekit.source_lines import argument_site, line_at
 
@@ -16,19 +17,38 @@ class Evaluation:
     faulty_rules: tuple[str, ...]
 
 
-def evaluate_trace(trace: Trace, rules: Iterable[Rule]) -> Evaluation:
+def evaluate_traces(work: Sequence[tuple[Trace, Iterable[Rule]]]) -> Evaluation:
+    """Takes the trace of each rank with its rules. A cause on one rank hides its symptoms on the others."""
     found: list[tuple[Rule, Finding]] = []
-    not_evaluated, faulty = [], []
-    for rule in rules:
-        try:
-            found += [(rule, _completed(trace, rule, each)) for check in rule.trace_checks for each in check(trace)]
-        except MissingFacts as lack:
-            not_evaluated.append(NotEvaluated(rule=rule.name, reason=str(lack)))
-        except Exception as fault:
-            faulty.append(rule.name)
-            not_evaluated.append(NotEvaluated(rule=rule.name, reason=f"a fault in the rule: {fault!r}"))
-    findings = sorted(_causes(found), key=_importance)
-    return Evaluation(tuple(findings), tuple(not_evaluated), tuple(faulty))
+    not_evaluated: dict[str, NotEvaluated] = {}
+    faulty = []
+    for trace, rules in work:
+        for rule in rules:
+            try:
+                found += [(rule, _completed(trace, rule, each)) for check in rule.trace_checks for each in check(trace)]
+            except MissingFacts as lack:
+                not_evaluated.setdefault(rule.name, NotEvaluated(rule=rule.name, reason=str(lack)))
+            except Exception as fault:
+                faulty.append(rule.name)
+                not_evaluated[rule.name] = NotEvaluated(rule=rule.name, reason=f"a fault in the rule: {fault!r}")
+    findings = sorted(_causes(_merged(found)), key=_importance)
+    reported = {finding.rule for finding in findings}
+    lacking = tuple(each for each in not_evaluated.values() if each.rule not in reported or each.rule in faulty)
+    return Evaluation(tuple(findings), lacking, tuple(faulty))
+
+
+def _merged(found: list[tuple[Rule, Finding]]) -> list[tuple[Rule, Finding]]:
+    """Ranks see different batches and shards, so the figures in one finding differ between them."""
+    equals: dict[object, list[tuple[Rule, Finding]]] = {}
+    for position, (rule, finding) in enumerate(found):
+        key = (finding.rule, finding.severity, *(label.site for label in finding.labels[:1]))
+        equals.setdefault(key if finding.ranks else position, []).append((rule, finding))
+    merged = []
+    for (rule, first), *others in equals.values():
+        ranks = tuple(sorted({*first.ranks, *(rank for _, each in others for rank in each.ranks)}))
+        where = (f"seen on {ranks_named(ranks)}",) if ranks else ()
+        merged.append((rule, replace(first, ranks=ranks, evidence=first.evidence + where)))
+    return merged
 
 
 def _causes(found: list[tuple[Rule, Finding]]) -> Iterable[Finding]:
@@ -63,6 +83,7 @@ def _completed(trace: Trace, rule: Rule, finding: Finding) -> Finding:
         labels=tuple(labels)[:MAX_LABELS],
         evidence=tuple(filter(None, finding.evidence)),
         avoid=tuple(map(str, (*finding.avoid, *rule.avoid))),
+        ranks=(trace.environment.rank or 0,) if trace.is_one_of_several else (),
     )
 
 

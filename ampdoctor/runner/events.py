@@ -12,33 +12,25 @@ class EventReader:
         self._folder = folder
         self._offsets: dict[Path, int] = {}
         self._events: dict[Path, list[Event]] = {}
+        self._traces: dict[Path, Trace] = {}
         self.progress = Progress()
 
-    def catch_up(self) -> None:
-        for path in sorted(self._folder.glob("*.jsonl")):
-            with path.open("rb") as file:
-                file.seek(self._offsets.get(path, 0))
-                # The last line may be unfinished, for now or for good.
-                whole, newline, _ = file.read().rpartition(b"\n")
-            self._offsets[path] = self._offsets.get(path, 0) + len(whole) + len(newline)
-            for line in whole.splitlines():
-                if (event := decode_event(line.decode())) is not None:
-                    self._events.setdefault(path, []).append(event)
-                    if isinstance(event, Progress):
-                        self.progress = event
-
     def traces(self) -> list[Trace]:
-        self.catch_up()
-        return [Trace.from_events(events) for events in self._events.values()]
+        """One for each process, as far as it has got."""
+        for path in sorted(self._folder.glob("*.jsonl")):
+            if events := self._read_on(path):
+                self._events.setdefault(path, []).extend(events)
+                self._traces[path] = Trace.from_events(self._events[path])
+                self.progress = next((each for each in reversed(events) if isinstance(each, Progress)), self.progress)
+        return list(self._traces.values())
 
+    def events_of(self, trace: Trace) -> list[Event]:
+        return next((self._events[path] for path, each in self._traces.items() if each is trace), [])
 
-def telling_trace(traces: list[Trace]) -> Trace:
-    """A script may start other Python processes, and may do its training in one of them."""
-
-    def rank(trace: Trace) -> tuple[bool, bool, bool, float, int]:
-        halted = trace.stopped is not None and trace.stopped.why in ("probe-fault", "cannot-run")
-        trained = bool(trace.progress.backwards or trace.parameters)
-        crash_time = trace.crash.time if trace.crash else 0
-        return halted, trained, trace.crash is not None, -crash_time, len(trace.sources)
-
-    return max(traces, key=rank, default=Trace.from_events([]))
+    def _read_on(self, path: Path) -> list[Event]:
+        with path.open("rb") as file:
+            file.seek(self._offsets.get(path, 0))
+            # The last line may be unfinished, for now or for good.
+            whole, newline, _ = file.read().rpartition(b"\n")
+        self._offsets[path] = self._offsets.get(path, 0) + len(whole) + len(newline)
+        return [event for line in whole.splitlines() if (event := decode_event(line.decode())) is not None]

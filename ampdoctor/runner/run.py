@@ -16,10 +16,11 @@ from ampdoctor.model.events import to_plain
 from ampdoctor.model.job import Job, Run
 from ampdoctor.model.plan import PLAN_VARIABLE, Plan
 from ampdoctor.model.process import Progress
-from ampdoctor.runner import reaper
+from ampdoctor.runner import launchers, reaper, saved_traces
 from ampdoctor.runner.commands import command_for
-from ampdoctor.runner.events import EventReader, telling_trace
+from ampdoctor.runner.events import EventReader
 from ampdoctor.runner.output import OutputTail
+from ampdoctor.runner.ranks import Gathering, telling_traces
 
 OnProgress = Callable[[Progress], None]
 
@@ -32,14 +33,18 @@ def run_job(job: Job, on_progress: OnProgress = lambda progress: None) -> Run:
         (scratch / "events").mkdir()
         events = EventReader(scratch / "events")
         plan = replace(
-            job.plan, scratch=str(scratch), script=os.path.abspath(job.target), overlays=_overlays(job, scratch)
+            job.plan,
+            scratch=str(scratch),
+            script=os.path.abspath(job.target),
+            gpu_count=launchers.gpus_asked_for(job),
+            overlays=_overlays(job, scratch),
         )
         tail = OutputTail()
         started = time.monotonic()
         try:
             child = subprocess.Popen(
-                [*(job.launch or command_for(job, scratch)), *job.arguments],
-                env=_environment(plan),
+                [*(launchers.launch_command(job) if job.launch else command_for(job, scratch)), *job.arguments],
+                env=_environment(job, plan),
                 stdin=subprocess.DEVNULL,
                 stdout=tail.writing_end,
                 stderr=subprocess.STDOUT,
@@ -54,7 +59,18 @@ def run_job(job: Job, on_progress: OnProgress = lambda progress: None) -> Run:
             reaper.end_processes(child.pid, str(scratch))
             child.wait()
         seconds = time.monotonic() - started
-        return Run(trace=telling_trace(events.traces()), exit_code=exit_code, output=tail.text(), seconds=seconds)
+        trace, *peers = telling_traces(events.traces())
+        run = Run(
+            trace=trace,
+            peers=tuple(peers),
+            unseen_ranks=max(0, trace.environment.ranks_here - 1 - len(peers)),
+            exit_code=exit_code,
+            output=tail.text(),
+            seconds=seconds,
+        )
+        if job.save_trace:
+            saved_traces.save(job.save_trace, job, run, [events.events_of(each) for each in run.traces])
+        return run
 
 
 @contextlib.contextmanager
@@ -75,18 +91,22 @@ def _overlays(job: Job, scratch: Path) -> dict[str, str]:
     return overlays
 
 
-def _environment(plan: Plan) -> dict[str, str]:
-    environment = {**os.environ, PLAN_VARIABLE: json.dumps(to_plain(plan)), "PYTHONUNBUFFERED": "1"}
-    environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(_BOOT_FOLDER), os.environ.get("PYTHONPATH")]))
+def _environment(job: Job, plan: Plan) -> dict[str, str]:
+    environment = {**os.environ, **launchers.launch_variables(job.launch)}
+    environment |= {PLAN_VARIABLE: json.dumps(to_plain(plan)), "PYTHONUNBUFFERED": "1"}
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(_BOOT_FOLDER), environment.get("PYTHONPATH")]))
     if plan.device == "cpu":
         environment["CUDA_VISIBLE_DEVICES"] = ""
     return environment
 
 
 def _wait(child: subprocess.Popen[bytes], deadline: float, events: EventReader, on_progress: OnProgress) -> int | None:
+    gathering = Gathering()
     while time.monotonic() < deadline:
         with contextlib.suppress(subprocess.TimeoutExpired):
             return child.wait(_POLL_SECONDS)
-        events.catch_up()
+        ranks = telling_traces(events.traces())
+        if gathering.is_over(ranks):
+            return 1 if ranks[0].crash else 0 if ranks[0].stopped else None
         on_progress(events.progress)
     return None

@@ -1,5 +1,6 @@
 """Runs a script, judges it, and tries the fixes."""
 
+import os
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -13,6 +14,7 @@ from ampdoctor.rulekit.registry import all_rules
 from ampdoctor.runner.launchers import with_launcher
 from ampdoctor.runner.preflight import has_gpu, vetted
 from ampdoctor.runner.run import run_job
+from ampdoctor.runner.saved_traces import prepare_folder
 from ampdoctor.workflows.fixing import Fixer
 from ampdoctor.workflows.ignoring import vet_comments
 from ampdoctor.workflows.judging import judge
@@ -42,7 +44,9 @@ def check(job: Job, options: Options, observer: Observer | None = None) -> Repor
     def run(activity: str, each: Job) -> Report:
         return judge(each, run_job(each, lambda progress: hears.progress(activity, each, progress)), options)
 
-    jobs = [replace(job, plan=replace(job.plan, emulate=gpu)) for gpu in gpus] or [job]
+    jobs = [_on_gpu(job, gpu, among_several=len(gpus) > 1) for gpu in gpus] or [job]
+    for folder in filter(None, (each.save_trace for each in jobs)):
+        prepare_folder(folder)
     reports = [run("checking", each) for each in jobs]
     report = _worst(reports)
     report = replace(report, changes=changes + report.changes, by_gpu=tuple(reports) if len(reports) > 1 else ())
@@ -60,6 +64,11 @@ def _gpus_to_emulate(job: Job, options: Options) -> tuple[list[str], tuple[str, 
     return [FALLBACK_GPU], (f"no GPU was found, so an {FALLBACK_GPU.upper()} was emulated; see --emulate and --device",)
 
 
+def _on_gpu(job: Job, gpu: str, *, among_several: bool) -> Job:
+    folder = os.path.join(job.save_trace, gpu) if job.save_trace and among_several else job.save_trace
+    return replace(job, plan=replace(job.plan, emulate=gpu), save_trace=folder)
+
+
 def _worst(reports: list[Report]) -> Report:
     """Among equals the oldest GPU, since a fix that suits it suits the others."""
 
@@ -74,7 +83,9 @@ def _after_writing(report: Report, fixer: Fixer, jobs: list[Job], run: Callable[
     written, fixed = fixer.write()
     if fixed is None or not written:
         return report
-    others = [replace(job, arguments=fixed.job.arguments) for job in jobs if job.plan != report.job.plan]
+    others = [
+        replace(job, arguments=fixed.job.arguments, save_trace=None) for job in jobs if job.plan != report.job.plan
+    ]
     verdict = _worst([fixed, *(run("checking the fixed", job) for job in others)]).verdict
     # The command that the user has is still the one that fails.
     return replace(report, written=written, verdict=report.verdict if report.fixed_command else verdict)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from ampdoctor.model.job import Job, Run
 from ampdoctor.model.process import Crash
 from ampdoctor.model.trace import Trace
+from ampdoctor.rulekit.phrases import counted
 
 _STAGES = {
     "loading": "before its first forward pass",
@@ -23,9 +24,24 @@ class Ending:
 
 
 def ending_of(job: Job, run: Run) -> Ending:
+    ending = _of_one_process(job, run)
+    if not ending.doubt and run.unseen_ranks:
+        missing = counted(run.unseen_ranks, "rank")
+        return Ending(ending.summary, f"There is no trace of {missing}, so the job as a whole was not seen to train.")
+    if ending.doubt and run.ranks and any(_how_it_ended(peer) != _how_it_ended(run.trace) for peer in run.peers):
+        rank = run.trace.environment.rank
+        return Ending(f"rank {rank} {ending.summary}", f"Rank {rank}: {ending.doubt}")
+    return ending
+
+
+def _how_it_ended(trace: Trace) -> tuple[object, ...]:
+    return trace.stopped and trace.stopped.why, trace.crash and trace.crash.site
+
+
+def _of_one_process(job: Job, run: Run) -> Ending:
     trace = run.trace
     stopped, updates = trace.stopped, trace.progress.updates
-    applied = f"{updates} update{'' if updates == 1 else 's'}"
+    applied = counted(updates, "update")
     if stopped and stopped.why == "probe-fault":
         return Ending("ampdoctor failed", f"This is a fault in ampdoctor, not in the script: {_fault(stopped.detail)}")
     if stopped and stopped.why == "cannot-run":
@@ -37,13 +53,15 @@ def ending_of(job: Job, run: Run) -> Ending:
     if stopped:
         return Ending(f"stopped after {applied}", f"Training was not seen to work: {_shortfall(trace)}.")
     stage = _STAGES[trace.progress.stage]
+    if run.exit_code is None and any(peer.has_ended for peer in run.peers):
+        return Ending("did not finish", f"The script was still {stage}, long after other ranks had finished.")
     if run.exit_code is None:
         return Ending("timed out", f"The script was still running after {job.timeout:g} s, {stage}. See --timeout.")
     if run.exit_code < 0:
         return Ending("was killed", _killed(-run.exit_code, stage))
     if run.exit_code:
         return Ending(f"exited with code {run.exit_code}", f"The script exited with code {run.exit_code}, {stage}.")
-    if updates and any(parameter.moved for parameter in trace.parameters):
+    if updates and run.moved:
         return Ending(f"finished after {applied}")
     return Ending("finished without training", f"The script finished without training: {_shortfall(trace)}.")
 

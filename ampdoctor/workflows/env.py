@@ -5,6 +5,7 @@ import os
 import subprocess
 from pathlib import Path
 from typing import Any
+from typing import Any
 
 from ampdoctor.model.installation import Installation, InstalledGpu
 from ampdoctor.rulekit.registry import plug_ins
@@ -21,7 +22,8 @@ _VARIABLES = (
 def survey(python: str) -> Installation:
     answer, failure = _answer_of([find_python(python), "-c", _SURVEY.read_text(encoding="utf-8")])
     rows = [row for row in answer.splitlines() if row.startswith('{"python": ')]
-    facts = json.loads(rows[-1]) if rows else {"problem": failure or f"{python} is not a Python interpreter"}
+    problem = failure or f"{python} is not a Python interpreter"
+    facts: dict[str, Any] = json.loads(rows[-1]) if rows else {"problem": problem}
     drivers, failure = _answer_of(["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"])
     return Installation(
         gpus=tuple(map(gpu_from, facts.pop("gpus", ()))),

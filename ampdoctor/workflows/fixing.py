@@ -23,17 +23,13 @@ class Fixer:
         self._verified: State | None = None
 
     def with_fixes(self, report: Report, rerun: Rerun) -> Report:
-        start = State(self._original, report)
-        findings = [
-            replace(each, fixes=tuple(self._drafted(report, fix, each.severity is Severity.NOTE) for fix in each.fixes))
-            for each in report.findings
-        ]
         if not self._options.verify:
-            return self._with_untried_patch(replace(report, findings=tuple(findings)))
+            return self._with_untried_patch(self.with_untried_fixes(report, "--no-verify was given"))
         if report.verdict is not Verdict.FAIL and not self._options.wants_patch:
-            why = "the check did not fail; --diff and --fix try it"
-            return replace(report, findings=tuple(_with_outcome(each, why) for each in findings))
+            return self.with_untried_fixes(report, "the check did not fail; --diff and --fix try it")
 
+        start = State(self._original, report)
+        findings = self._drafted_findings(report)
         verifier = Verifier(rerun, allow_unsafe=self._allow_unsafe)
         state = start
         for position, finding in enumerate(findings):
@@ -45,6 +41,9 @@ class Fixer:
                 findings[position] = _with_outcome(finding, "the fix above mends this too")
         self._verified = state if state.applied else None
         return self._with_patch(replace(report, findings=tuple(findings)), state.workspace)
+
+    def with_untried_fixes(self, report: Report, why: str) -> Report:
+        return replace(report, findings=tuple(_with_outcome(each, why) for each in self._drafted_findings(report)))
 
     def write(self) -> tuple[tuple[str, ...], Report | None]:
         """The names of the files that were changed, and the report of the script as it now is."""
@@ -82,6 +81,12 @@ class Fixer:
             break
         return replace(finding, fixes=tuple(sorted(fixes.values(), key=_rank))), state
 
+    def _drafted_findings(self, report: Report) -> list[Finding]:
+        return [
+            replace(each, fixes=tuple(self._drafted(report, fix, each.severity is Severity.NOTE) for fix in each.fixes))
+            for each in report.findings
+        ]
+
     def _drafted(self, report: Report, fix: Fix, is_note: bool) -> Fix:
         if not fix.intents:
             return fix if is_note else replace(fix, outcome="this is advice, as no edit is safe to make for you")
@@ -100,8 +105,8 @@ class Fixer:
         offered = [fix for each in problems(report)[:1] for fix in each.fixes if fix.intents]
         fix = next((fix for fix in offered if self._allow_unsafe or not fix.unsafe), None)
         if fix and self._options.wants_patch:
-            report = self._with_patch(report, self._original.apply(fix.intents))
-        return replace(report, findings=tuple(_with_outcome(each, "--no-verify was given") for each in report.findings))
+            return self._with_patch(report, self._original.apply(fix.intents))
+        return report
 
     def _with_patch(self, report: Report, workspace: Workspace) -> Report:
         return replace(

@@ -10,19 +10,23 @@ from ampdoctor.model.report import Ignored, Report, Verdict
 from ampdoctor.model.trace import Trace
 from ampdoctor.rulekit.registry import all_rules
 from ampdoctor.rulekit.rule import Rule
-from ampdoctor.rulekit.trace_evaluation import evaluate_trace
+from ampdoctor.rulekit.trace_evaluation import evaluate_traces
 from ampdoctor.workflows.endings import ending_of
 from ampdoctor.workflows.ignoring import sift
 from ampdoctor.workflows.observed import observe
 from ampdoctor.workflows.recipes import in_recipe_terms
 
 
-def judge(job: Job, run: Run, options: Options) -> Report:
+def judge(job: Job, run: Run, options: Options, *, files_at_hand: bool = True) -> Report:
     trace = run.trace
     ending = ending_of(job, run)
-    rules, set_aside = _applicable_rules(job, run)
-    evaluation = evaluate_trace(trace, rules)
-    findings, ignored = _reported(job, trace, rules, evaluation.findings, options)
+    work = [(each, _applicable_rules(job, each)[0]) for each in run.traces]
+    _, set_aside = _applicable_rules(job, trace)
+    evaluation = evaluate_traces(work)
+    found = _with_selected_symptoms(work, evaluation.findings, options)
+    sifted = list(sift(in_recipe_terms(job, trace, found) if files_at_hand else found, trace.sources, options))
+    findings = tuple(each for each in sifted if isinstance(each, Finding))
+    ignored = tuple(each for each in sifted if isinstance(each, Ignored))
     faulty_rules = [name for name in evaluation.faulty_rules if options.reports(name)]
 
     doubt = (
@@ -43,17 +47,17 @@ def judge(job: Job, run: Run, options: Options) -> Report:
         ending=ending.summary,
         trained=not doubt,
         doubt="" if explained else doubt,
-        observed=observe(trace),
+        observed=observe(run),
         findings=findings,
         ignored=ignored,
         fail_on=options.fail_on,
         not_evaluated=tuple(each for each in (*set_aside, *evaluation.not_evaluated) if options.reports(each.rule)),
-        changes=trace.changes,
+        changes=tuple(dict.fromkeys(change for each in run.traces for change in each.changes)),
     )
 
 
-def _applicable_rules(job: Job, run: Run) -> tuple[list[Rule], list[NotEvaluated]]:
-    stopped = run.trace.stopped
+def _applicable_rules(job: Job, trace: Trace) -> tuple[list[Rule], list[NotEvaluated]]:
+    stopped = trace.stopped
     applicable, set_aside = [], []
     for rule in (rule for rule in all_rules() if rule.trace_checks):
         if stopped and stopped.why == "probe-fault":
@@ -64,7 +68,7 @@ def _applicable_rules(job: Job, run: Run) -> tuple[list[Rule], list[NotEvaluated
             reason = "ops were not recorded"
         elif not job.plan.reference and "replay" in rule.needs:
             reason = "--no-reference turned the fp32 replay off"
-        elif "backward" in rule.needs and not run.trace.progress.backwards:
+        elif "backward" in rule.needs and not trace.progress.backwards:
             reason = "the script reached no backward pass"
         else:
             applicable.append(rule)
@@ -73,18 +77,12 @@ def _applicable_rules(job: Job, run: Run) -> tuple[list[Rule], list[NotEvaluated
     return applicable, set_aside
 
 
-def _reported(
-    job: Job, trace: Trace, rules: Sequence[Rule], found: Sequence[Finding], options: Options
-) -> tuple[tuple[Finding, ...], tuple[Ignored, ...]]:
+def _with_selected_symptoms(
+    work: Sequence[tuple[Trace, list[Rule]]], found: Sequence[Finding], options: Options
+) -> Sequence[Finding]:
     """An ignored cause takes its symptoms with it. A selected symptom shows, even if its cause is not selected."""
-    if options.select:
-        selected = evaluate_trace(trace, [rule for rule in rules if rule.name in options.select]).findings
-        found = [*selected, *(finding for finding in found if finding.rule not in options.select)]
-    sifted = list(sift(in_recipe_terms(job, trace, found), trace.sources, options))
-    return (
-        tuple(each for each in sifted if isinstance(each, Finding)),
-        tuple(each for each in sifted if isinstance(each, Ignored)),
-    )
+    chosen = [(trace, [rule for rule in rules if rule.name in options.select]) for trace, rules in work]
+    return [*evaluate_traces(chosen).findings, *(finding for finding in found if finding.rule not in options.select)]
 
 
 def _doubt_despite_ignoring(trace: Trace, ignored: Sequence[Ignored]) -> str:

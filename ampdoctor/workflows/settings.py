@@ -110,7 +110,7 @@ def _settings_in(path: Path) -> Settings | None:
 
 
 def _names(value: object) -> tuple[str, ...]:
-    items = value if isinstance(value, list | tuple) else [value]
+    items: Any = value if isinstance(value, list | tuple) else [value]
     if not all(isinstance(item, str) for item in items):
         raise InputError(f"expected a list of names, not {value!r}")
     return tuple(dict.fromkeys(name.strip() for item in items for name in item.split(",") if name.strip()))

@@ -31,7 +31,7 @@ def failure_to_train(report: Report) -> str:
         return "the loss is then not finite"
     if not all(parameter.finite for parameter in trace.parameters):
         return "the weights are then not finite"
-    return "" if any(parameter.moved for parameter in trace.parameters) else "no weight then moves"
+    return "" if report.run.moved else "no weight then moves"
 
 
 def trainable_set_changed(before: Report, after: Report) -> bool:

@@ -47,12 +47,7 @@ rule = Rule(
 @rule.in_trace
 def _(trace: Trace) -> Iterator[Finding]:
     has_fp16_backward = any(op.phase == "backward" and "float16" in op.outputs for op in trace.ops)
-    if (
-        not has_fp16_backward
-        or trace.scaler
-        or seen.would_scale_on_a_gpu(trace)
-        or trace.setup.framework == "deepspeed"
-    ):
+    if not has_fp16_backward or trace.scaler or seen.would_scale_on_a_gpu(trace) or seen.deepspeed(trace):
         return
     found = drift.worst_drift(trace)
     if found is None or not found.underflows:

@@ -33,6 +33,7 @@ from ampdoctor.rulekit import (
     messages,
     remedies,
     repairs,
+    seen,
 )
 from ampdoctor.rulekit.rule import Harmful, Rule
 from ampdoctor.rulekit.wordings import Hit
@@ -83,7 +84,8 @@ def _(failure: Failure) -> Lead | None:
 def _(trace: Trace) -> Iterator[Finding]:
     skips = list(takewhile(lambda attempt: attempt.outcome == "skipped", reversed(trace.attempts)))
     ended_by_probe = trace.stopped is not None and trace.stopped.why in ("failed", "gave-up")
-    if not (ended_by_probe and skips and all(attempt.finite_loss for attempt in skips)):
+    crashed = seen.crash(trace, messages.SCALE_AT_MINIMUM) is not None
+    if not ((ended_by_probe or crashed) and skips and all(attempt.finite_loss for attempt in skips)):
         return
     lowest = min(attempt.scale or 1.0 for attempt in skips)
     if len(trace.scalers) > len(skips) / 2 > 1:
@@ -92,7 +94,7 @@ def _(trace: Trace) -> Iterator[Finding]:
             labels=(labels.scaling(trace),),
             fixes=(Fix("build the scaler once", "Move `GradScaler(...)` above the training loop."),),
         )
-    elif lowest < 1:
+    elif lowest < 1 or crashed or (lowest == 1 and seen.deepspeed(trace)):
         first = next((each for each in reversed(trace.nonfinite) if each.op.phase == "backward"), None)
         guard = Fix(
             "keep that op away from its singular point",
@@ -104,4 +106,5 @@ def _(trace: Trace) -> Iterator[Finding]:
             labels=(Label(first.op.site if first else None, "its backward is not finite"), labels.scaling(trace)),
             evidence=(labels.first_nonfinite_text(first) if first else "", "the scaler would skip every update"),
             fixes=(guard, *repairs.switch_to_bf16(trace), repairs.train_in_fp32(trace)),
+            explains_crash=crashed,
         )

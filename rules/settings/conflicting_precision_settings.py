@@ -5,6 +5,8 @@
 The training arguments, accelerate's config and DeepSpeed's JSON can each choose a precision. TRL's default of bf16
 counts as a choice too. DeepSpeed's mismatch error is about precision only if it lists an `fp16` or `bf16` key.
 
+Where the script and `accelerate launch` disagree, nothing fails: the script wins without a word. That is a warning.
+
 ## How to fix it
 
 Choose one precision with one flag, and set `"enabled": "auto"` for both `fp16` and `bf16` in the DeepSpeed config.
@@ -17,14 +19,17 @@ Choose one precision with one flag, and set `"enabled": "auto"` for both `fp16` 
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from ampdoctor.model.failure import Failure
 from ampdoctor.model.finding import Finding, Fix, Label, Severity
 from ampdoctor.rulekit import (
+    config_lines,
     edits,
     labels,
+    phrases,
     seen,
 )
 from ampdoctor.rulekit.rule import Harmful, Rule
@@ -101,10 +106,49 @@ def _(trace: Trace) -> Iterator[Finding]:
             explains_crash=True,
         )
     elif seen.crash(trace, WITH_DEEPSPEED):
-        yield Finding(
-            "the DeepSpeed config and the other settings ask for different precisions",
-            labels=labels.one_for_each_line(labels.mode(trace), labels.failure(trace)),
-            evidence=(labels.error_text(trace),),
-            fixes=(defer_to_flag(), one_flag()),
-            explains_crash=True,
-        )
+        yield against_deepspeed(trace)
+
+
+def against_deepspeed(trace: Trace) -> Finding:
+    config = seen.deepspeed(trace)
+    settings = config.settings if config else {}
+    fixed = {name: settings[name] for name in ("fp16", "bf16") if settings.get(name) not in (None, "auto")}
+    sites = {name: config_lines.of_deepspeed(trace, name) for name in fixed}
+    in_config = [Label(sites[name], f"DeepSpeed's {name} is fixed as {json.dumps(fixed[name])}") for name in fixed]
+    if not any(sites.values()):
+        in_config = labels.matching(trace, r"""["'](fp|bf)16["']\s*:\s*\{""", "DeepSpeed's precision is set here", 2)
+    if trace.setup.framework == "deepspeed":
+        # With no framework there is no flag, and nothing fills in "auto".
+        dropped = "bf16" if trace.setup.lacks_bf16 else "fp16"
+        fix = Fix("enable only one precision", f'Write `"{dropped}": {{"enabled": false}}` in the DeepSpeed config.')
+        fixes: tuple[Fix, ...] = (edits.edited(fix, edits.set_key(sites.get(dropped), (dropped, "enabled"), False)),)
+        message = "the DeepSpeed config enables both fp16 and bf16"
+    else:
+        wanted = [edits.set_key(site, (name, "enabled"), "auto") for name, site in sites.items()]
+        fixes = (edits.edited(defer_to_flag(), *wanted), one_flag())
+        message = "the DeepSpeed config and the other settings ask for different precisions"
+    return Finding(
+        message,
+        labels=labels.one_for_each_line(*in_config, labels.mode(trace), labels.failure(trace)),
+        evidence=(labels.error_text(trace),),
+        fixes=fixes,
+        explains_crash=True,
+    )
+
+
+@rule.in_trace
+def _(trace: Trace) -> Iterator[Finding]:
+    accelerator, used = trace.request_to("accelerate"), trace.setup.precision
+    overruled = accelerator.settings.get("launcher_precision") if accelerator else None
+    if not isinstance(overruled, str) or used is None or used == overruled:
+        return
+    old, new = phrases.short_dtype(overruled), phrases.short_dtype(used)
+    site = config_lines.of_launcher(trace, overruled)
+    fix = Fix(f"ask the launcher for {new} too", f"Set `mixed_precision: {new}`, or pass `--mixed_precision {new}`.")
+    yield Finding(
+        f"`accelerate launch` is told to use {old}, but the script's {new} silently overrules it",
+        labels=(Label(site, f"{old} is asked for here"), labels.mode(trace)),
+        evidence=("TRL turns bf16 on unless `fp16` is set",) if trace.setup.framework == "trl" else (),
+        fixes=(edits.edited(fix, edits.set_key(site, ("mixed_precision",), new)), one_flag()),
+        severity=Severity.WARNING,
+    )

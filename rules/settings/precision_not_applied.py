@@ -59,9 +59,7 @@ def what_ran_instead(trace: Trace, asked: str) -> str:
     request = trace.request
     settings = request.settings if request else {}
     # These cast the weights, and need no autocast.
-    casts_weights = (
-        trace.setup.framework == "deepspeed" or settings.get("deepspeed") or "true" in str(settings.get("precision"))
-    )
+    casts_weights = seen.deepspeed(trace) or "true" in str(settings.get("precision"))
     computed = measures.computed_in(trace)
     if computed and asked not in computed:
         return f"the model computed in {' and '.join(sorted(map(phrases.short_dtype, computed)))}"

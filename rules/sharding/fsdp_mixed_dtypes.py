@@ -16,11 +16,19 @@ model's dtype.
 - https://github.com/axolotl-ai-cloud/axolotl/issues/1494
 """
 
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
 from ampdoctor.model.failure import Failure
-from ampdoctor.model.finding import Finding, Fix, Severity
-from ampdoctor.rulekit import clues, messages, remedies
+from ampdoctor.model.finding import Finding, Fix, Label, Severity
+from ampdoctor.rulekit import clues, edits, labels, messages, phrases, remedies, repairs, seen, sharding
 from ampdoctor.rulekit.rule import Rule
 from ampdoctor.rulekit.wordings import Hit
+
+if TYPE_CHECKING:
+    from ampdoctor.model.trace import Trace
 
 rule = Rule(
     name="fsdp-mixed-dtypes",
@@ -65,3 +73,34 @@ def _(failure: Failure, hit: Hit) -> Finding | None:
     fixes = [one_dtype(), wrap_adapters_apart()]
     fixes.insert(0 if failure.setup.quantization else len(fixes), storage)
     return Finding(f"one FSDP unit holds parameters of {messages.named_dtypes(hit)}", fixes=tuple(fixes))
+
+
+@rule.in_trace
+def _(trace: Trace) -> Iterator[Finding]:
+    hit = seen.crash(trace, MIXED + INTEGER + messages.ALL_GATHER)
+    if hit is None or not clues.passes_through(hit.error.frames, "/fsdp/"):
+        return
+    dtype = sharding.main_dtype(trace)
+    odd = sharding.outside(trace, dtype)
+    if any(each.quantized for each in odd):
+        load = seen.quantized_load(trace)
+        site = load.quantization_site if load else None
+        storage = edits.set_argument(site, "bnb_4bit_quant_storage", f"torch.{dtype}")
+        yield Finding(
+            "FSDP cannot flatten quantized weights that are stored in another dtype than the rest",
+            labels=(Label(site, "their storage is chosen here"), labels.failure(trace)),
+            evidence=(labels.error_text(trace),),
+            fixes=(edits.edited(remedies.float_quant_storage(trace.setup), storage),),
+            explains_crash=True,
+        )
+        return
+    halves = [origin for origin, _ in seen.by_origin(each for each in trace.parameters if "16" in each.dtype)]
+    fixes = [sharding.evened_out(trace, one_dtype(), odd, dtype), repairs.load_in_fp32(trace, halves)]
+    dtypes = " and ".join(sorted({phrases.short_dtype(each.dtype) for each in trace.parameters}))
+    yield Finding(
+        f"one FSDP unit holds parameters of {dtypes if odd else messages.named_dtypes(hit)}",
+        labels=sharding.where_they_differ(trace, odd),
+        evidence=(labels.names(odd), labels.error_text(trace)),
+        fixes=(*fixes, *([wrap_adapters_apart()] if trace.setup.adapters else [])),
+        explains_crash=True,
+    )

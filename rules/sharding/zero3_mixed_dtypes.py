@@ -2,8 +2,9 @@
 
 ## What goes wrong
 
-ZeRO-3 gathers parameters through buffers of one dtype. peft makes adapters fp32 on a 16-bit base, which older DeepSpeed
-refused at start-up and which 0.19.2 failed to gather after the first step.
+ZeRO-3 gathers parameters through buffers of one dtype. peft makes adapters fp32 on a 16-bit base. Where the model was
+partitioned as it loaded, which Trainer does, DeepSpeed 0.4.0 to 0.8.1 refuse that at start-up under fp16, and 0.19.2
+fails to gather them after the first step. Other versions cast the adapters or keep them apart, and are not reported.
 
 ## How to fix it
 
@@ -12,15 +13,25 @@ gather parameters.
 
 ## Sources
 
+- https://github.com/deepspeedai/DeepSpeed/pull/2807
 - https://github.com/deepspeedai/DeepSpeed/pull/8073
 - https://github.com/huggingface/peft/issues/119
 """
 
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
 from ampdoctor.model.failure import Failure
 from ampdoctor.model.finding import Finding, Fix, Severity
-from ampdoctor.rulekit import clues, messages, remedies
+from ampdoctor.rulekit import clues, labels, messages, phrases, remedies, seen, sharding
 from ampdoctor.rulekit.rule import Harmful, Rule
 from ampdoctor.rulekit.wordings import Hit
+
+if TYPE_CHECKING:
+    from ampdoctor.model.trace import Trace
 
 rule = Rule(
     name="zero3-mixed-dtypes",
@@ -64,3 +75,32 @@ def _(failure: Failure, hit: Hit) -> Finding | None:
     ):
         return None
     return Finding("ZeRO-3 gets parameters of two dtypes, usually fp32 adapters on a 16-bit model", fixes=fixes())
+
+
+@rule.in_trace
+def _(trace: Trace) -> Iterator[Finding]:
+    config = seen.deepspeed(trace)
+    if config is None or config.settings.get("stage") != 3:
+        return
+    dtype = config.precision or sharding.main_dtype(trace)
+    odd = [each for each in sharding.outside(trace, dtype) if not each.quantized and not each.optimizers]
+    version = trace.environment.versions.get("deepspeed", "")
+    crashed = seen.crash(trace, AT_START_UP + messages.ALL_GATHER) is not None
+    # The run may have ended first, at a part that needs a GPU.
+    foreseen = odd and config.settings.get("partitioned_at_load") and refuses(version, dtype)
+    if not (crashed or (foreseen and not trace.progress.updates)):
+        return
+    upgrade, one_dtype, zero2 = fixes()
+    yield Finding(
+        f"{phrases.counted_are(len(odd), 'parameter')} not {phrases.short_dtype(dtype)}, "
+        f"and ZeRO-3 in DeepSpeed {version} takes only one dtype",
+        labels=(*sharding.where_they_differ(trace, odd), labels.mode(trace)),
+        evidence=(labels.names(odd), labels.error_text(trace) if crashed else "the run ended before that point"),
+        fixes=(sharding.evened_out(trace, one_dtype, odd, dtype), upgrade, zero2),
+        explains_crash=crashed,
+    )
+
+
+def refuses(version: str, dtype: str) -> bool:
+    release = tuple(map(int, re.findall(r"\d+", version)[:3]))
+    return release == (0, 19, 2) or (dtype == "float16" and (0, 4, 0) <= release <= (0, 8, 1))

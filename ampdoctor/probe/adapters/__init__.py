@@ -7,7 +7,7 @@ from functools import partial
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from ampdoctor.probe.adapters import accelerate, lightning, peft, transformers
+from ampdoctor.probe.adapters import accelerate, deepspeed, lightning, multiprocessing, peft, transformers
 from ampdoctor.probe.imports import when_imported
 
 if TYPE_CHECKING:
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 def attach_adapters(session: Session) -> None:
-    for adapter in (accelerate, lightning, peft, transformers):
+    for adapter in (accelerate, deepspeed, lightning, multiprocessing, peft, transformers):
         for module, attach in adapter.HOOKS.items():
             when_imported(module, partial(_attach, session, attach))
 

@@ -13,8 +13,8 @@ __all__ = ["Listener", "install", "install_downsizing"]
 _emulating = False
 
 
-def install(gpu: Gpu, *, listener: Listener) -> None:
-    """Make this process see `gpu`, from the moment that it imports torch."""
+def install(gpu: Gpu, *, listener: Listener, count: int = 1) -> None:
+    """Make this process see at least `count` of `gpu`, from the moment that it imports torch."""
     global _emulating
     _emulating = True
     # Huge pages for large tensors. Without them, faulting in each fp32 copy of a weight costs more than using it.
@@ -26,6 +26,7 @@ def install(gpu: Gpu, *, listener: Listener) -> None:
             autocast,
             compilers,
             cuda_api,
+            deepspeed,
             flash_attention,
             kernels,
             libraries,
@@ -36,10 +37,11 @@ def install(gpu: Gpu, *, listener: Listener) -> None:
         autocast.install()
         kernels.install()
         attention.install(gpu)
-        cuda_api.install(gpu, listener)
+        cuda_api.install(gpu, count, listener)
         parallel.install(listener)
         compilers.install(listener)
         libraries.install(gpu, listener)
+        deepspeed.install(listener)
         flash_attention.install(gpu, listener)
         mode.install(listener)
 

@@ -4,7 +4,6 @@ import collections
 import contextlib
 import functools
 import inspect
-import os
 import sys
 from collections.abc import Callable
 from types import SimpleNamespace
@@ -17,6 +16,7 @@ from ampdoctor.probe.emulate import cuda_objects
 from ampdoctor.probe.emulate.listener import Listener
 from ampdoctor.probe.emulate.placement import HOST, current_gpu, gpu_named, gpu_of_storage, place_storage, select_gpu
 from ampdoctor.probe.patching import on_undo, replace, wrap
+from ampdoctor.probe.ranks import ranks_here
 
 Func = Callable[..., Any]
 
@@ -52,11 +52,6 @@ def _in_place_of(real: Any, func: Func) -> Func:
     return functools.wraps(real, updated=())(lambda *args, **kwargs: func(*args, **kwargs))
 
 
-def _device_count() -> int:
-    """One GPU, or one for each rank of a launcher."""
-    return int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
-
-
 def _exchange_device(index: int) -> int:
     before = current_gpu().index
     select_gpu(index)
@@ -86,7 +81,7 @@ def _properties(gpu: Gpu) -> SimpleNamespace:
     )
 
 
-def _shared_answers(gpu: Gpu) -> dict[str, Any]:
+def _shared_answers(gpu: Gpu, count: int) -> dict[str, Any]:
     stream = cuda_objects.Stream()
     return {
         **dict.fromkeys(_NOTHING_TO_DO, _returning(None)),
@@ -97,11 +92,11 @@ def _shared_answers(gpu: Gpu) -> dict[str, Any]:
         **dict.fromkeys(("current_device", "current_device_idx", "current_device_index"), lambda: current_gpu().index),
         **dict.fromkeys(("memory_stats", "host_memory_stats"), lambda device=None: collections.defaultdict(int)),
         "is_available": lambda: True,
-        "device_count": _device_count,
+        "device_count": lambda: count,
     }
 
 
-def _cuda_answers(gpu: Gpu) -> dict[str, Any]:
+def _cuda_answers(gpu: Gpu, count: int) -> dict[str, Any]:
     return {
         **cuda_objects.tensor_types(),
         **dict.fromkeys(("_exchange_device", "_maybe_exchange_device"), _exchange_device),
@@ -110,7 +105,7 @@ def _cuda_answers(gpu: Gpu) -> dict[str, Any]:
         "Event": cuda_objects.Event,
         "Stream": cuda_objects.Stream,
         "can_device_access_peer": _returning(False),
-        "default_generators": (torch.default_generator,) * _device_count(),
+        "default_generators": (torch.default_generator,) * count,
         "get_allocator_backend": _returning("native"),
         "get_arch_list": lambda: ["sm_{}{}".format(*gpu.capability)],
         "get_device_capability": _returning(gpu.capability),
@@ -168,9 +163,10 @@ def _save_and_load_on_gpu() -> None:
     on_undo(lambda: torch.serialization._package_registry.remove(entry))
 
 
-def install(gpu: Gpu, listener: Listener) -> None:
-    shared = _shared_answers(gpu)
-    _answer(torch.cuda, shared | _cuda_answers(gpu), listener)
+def install(gpu: Gpu, count: int, listener: Listener) -> None:
+    count = max(count, ranks_here())
+    shared = _shared_answers(gpu, count)
+    _answer(torch.cuda, shared | _cuda_answers(gpu, count), listener)
     if hasattr(torch, "accelerator"):
         _answer(torch.accelerator, shared, listener)
         replace(torch._C, "_accelerator_getAccelerator", lambda: torch.device("cuda"))

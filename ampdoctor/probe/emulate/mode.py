@@ -9,6 +9,7 @@ import functools
 import re
 import threading
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -18,7 +19,8 @@ from torch.overrides import TorchFunctionMode
 from ampdoctor.probe.emulate.calls import HANDLERS, Args, Func, Kwargs, call, handles
 from ampdoctor.probe.emulate.listener import Listener
 from ampdoctor.probe.emulate.placement import current_gpu, gpu_of, in_gpu_call, place, tensors_in
-from ampdoctor.probe.patching import on_undo, wrap
+from ampdoctor.probe.imports import when_imported
+from ampdoctor.probe.patching import on_undo, replace, wrap
 
 _HOST_LIMIT = re.compile(
     r"with arguments from the '\w*CPU' backend|not implemented for 'ComplexHalf'|could not create a primitive"
@@ -57,6 +59,20 @@ class _Devices(TorchFunctionMode):
             error.args = (message.replace("_cpu", "_cuda", 1),)
 
 
+class _Engine:
+    """Autograd's engine, with the callbacks that end a backward pass run through `around`."""
+
+    def __init__(self, engine: Any, around: Func) -> None:
+        self._engine = engine
+        self._around = around
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._engine, name)
+
+    def queue_callback(self, callback: Func) -> None:
+        self._engine.queue_callback(functools.partial(self._around, callback))
+
+
 def _out_of_mode(func: Func, *args: Any) -> Any:
     with torch._C.DisableTorchFunction():
         return func(*args)
@@ -90,6 +106,15 @@ def install(listener: Listener) -> None:
     def _(register: Func, args: Args, kwargs: Kwargs) -> Any:
         tensor, hook = *args, *kwargs.values()
         return register(tensor, from_backward(hook))
+
+    replace(torch.autograd.Variable, "_execution_engine", _Engine(torch.autograd.Variable._execution_engine, in_mode))
+
+    # FSDP puts these on autograd nodes, whose methods cannot be wrapped.
+    def follow_fsdp(runtime: ModuleType) -> None:
+        for name in ("_post_backward_hook", "_post_backward_reshard_only_hook"):
+            wrap(runtime, name)(in_mode)
+
+    when_imported("torch.distributed.fsdp._runtime_utils", follow_fsdp)
 
     @wrap(torch.utils.hooks.BackwardHook, "__init__")
     def _(init: Func, self: Any, module: Any, hooks: list[Func], pre_hooks: list[Func]) -> None:

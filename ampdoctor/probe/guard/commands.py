@@ -48,7 +48,8 @@ class _Command:
         if name in _PRINTERS or (_QUERIES.fullmatch(name) and "clone" not in words):
             return list(words)
         if _PYTHON.fullmatch(name):
-            return [program, *words[1:]]
+            # A staged copy of an interpreter would not find its environment.
+            return list(words) if store.mode_of(os.path.join(self._cwd, words[0])) else [program, *words[1:]]
         self._needs_stage = True
         if name in _SHELLS or name == "source":
             self._stage_script(next((word for word in words[1:] if not word.startswith("-")), ""))

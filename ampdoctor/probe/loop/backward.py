@@ -92,7 +92,7 @@ class BackwardWatch:
         if loss.tensor is not None and not loss.finite:
             self._blame([tag_of(loss.tensor).reading], None)
         else:
-            self._blame([tag_of(gradient).reading for gradient in session.weights.nonfinite_gradients()], loss.scale)
+            self._blame(session.weights.readings_of_nonfinite_gradients(), loss.scale)
         session.tally.backward_ended(loss.value)
 
     def blame_unused_loss(self) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -124,7 +124,7 @@ class ForwardWatch:
         @wrap(torch, "compile")
         def _(compile_: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             # Some libraries compile helpers as they are imported, whether or not those ever run.
-            if sites.caller().call not in ("<module>", "__getattr__"):
+            if not _is_importing_a_library():
                 self._session.journal.changed("torch.compile ran eagerly")
             return compile_(*args, **kwargs)
 
@@ -137,3 +137,12 @@ class ForwardWatch:
                 on_undo(lambda: setattr(dynamo.config, "disable", False))
 
         when_imported("torch._dynamo", force_eager)
+
+
+def _is_importing_a_library() -> bool:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and sites.owner_of(frame) != sites.USER:
+        if frame.f_code.co_name == "<module>":
+            return True
+        frame = frame.f_back
+    return False

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import weakref
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -29,6 +30,8 @@ class Tracked:
     first_rates: list[float | None]
     attempts: int = 0
     updates: int = 0
+    driven: list[torch.Tensor] = field(default_factory=list)
+    """The model's trainable tensors, where an engine updates them from copies that this optimizer holds."""
 
     @property
     def groups(self) -> list[dict[str, Any]]:
@@ -37,6 +40,10 @@ class Tracked:
     @property
     def tensors(self) -> list[torch.Tensor]:
         return [tensor for group in self.groups for tensor in group["params"]]
+
+    @property
+    def rate_is_zero(self) -> bool:
+        return all(_number(group.get("lr")) == 0 for group in self.groups if group["params"] or self.driven)
 
     def peak_rate(self, position: int) -> float | None:
         """Schedulers keep the peak in the group. A hand-written warm-up usually leaves it in the constructor."""
@@ -51,6 +58,7 @@ class OptimizerWatch:
         self.tracked: list[Tracked] = []
         self.stepping: list[torch.optim.Optimizer] = []
         self.step_site: Site | None = None
+        self.engine_depth = 0
         self._had_gradients = False
         self._described: dict[int, Optimizer] = {}
 
@@ -91,6 +99,15 @@ class OptimizerWatch:
             self.tracked.append(known)
         return known
 
+    @contextlib.contextmanager
+    def engine_at_work(self) -> Iterator[None]:
+        """An engine's own ops are not the model's, and it steps its inner optimizer once for each piece."""
+        self.engine_depth += 1
+        try:
+            yield
+        finally:
+            self.engine_depth -= 1
+
     def index_of(self, optimizer: torch.optim.Optimizer) -> int:
         return self._named(optimizer).record.index
 
@@ -100,7 +117,7 @@ class OptimizerWatch:
 
     def in_use(self) -> Iterator[Tracked]:
         """Those that have been stepped, and those with trainable tensors that no stepped one holds."""
-        covered = {id(tensor) for each in self.tracked if each.attempts for tensor in each.tensors}
+        covered = {id(tensor) for each in self.tracked if each.attempts for tensor in each.tensors + each.driven}
         for each in self.tracked:
             waiting = any(tensor.requires_grad and id(tensor) not in covered for tensor in each.tensors)
             if waiting or (each.attempts and each.optimizer() is not None):
@@ -131,7 +148,7 @@ class OptimizerWatch:
 
     def _before_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
         session = self._session
-        if not session.journal.open:
+        if not session.journal.open or self.engine_depth:
             return
         # A subclass that calls its parent's `step` fires the hooks twice.
         self.stepping.append(optimizer)
@@ -171,10 +188,10 @@ class OptimizerWatch:
             if bool(getattr(optimizer, "found_inf", False)):
                 session.tally.attempted(tracked, "skipped", scale)
             # With a closure, backward runs inside the step.
-            elif not self._had_gradients and all(tensor.grad is None for tensor in tracked.tensors):
+            elif not self._had_gradients and self._lacks_gradients(tracked):
                 if session.tally.backwards or session.tally.forwards:
                     session.tally.attempted(tracked, "no-gradients", scale)
-            elif all(_number(group.get("lr")) == 0 for group in tracked.groups if group["params"]):
+            elif tracked.rate_is_zero:
                 session.tally.attempted(tracked, "zero-lr", scale)
             else:
                 session.autocast.weights_updated(self.step_site, set(map(id, tracked.tensors)))
@@ -182,8 +199,14 @@ class OptimizerWatch:
             if scale is None:
                 session.tally.consider_stopping()
 
+    def _lacks_gradients(self, tracked: Tracked) -> bool:
+        trainable = [tensor for tensor in tracked.tensors if tensor.requires_grad]
+        is_empty_shard = self._session.weights.holds_none_of(trainable)
+        return not is_empty_shard and all(tensor.grad is None for tensor in tracked.tensors)
+
     def _parameter_added(self, module: torch.nn.Module, name: str, parameter: torch.nn.Parameter | None) -> None:
-        if self.tracked and parameter is not None and self._session.journal.open:
+        # FSDP swaps parameters in and out around every forward pass.
+        if self.tracked and parameter is not None and self._session.journal.open and name not in module._parameters:
             self._session.weights.added_after_optimizer(parameter, sites.caller().site, len(self.tracked))
 
 

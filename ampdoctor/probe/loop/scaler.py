@@ -9,8 +9,9 @@ import torch
 
 from ampdoctor.model.training import Call, Scaler
 from ampdoctor.probe import internals, sites, values
+from ampdoctor.probe.imports import when_imported
 from ampdoctor.probe.ops.kinds import tensors_in
-from ampdoctor.probe.patching import wrap
+from ampdoctor.probe.patching import Wrapper, wrap
 
 if TYPE_CHECKING:
     from ampdoctor.probe.session import Session
@@ -31,7 +32,19 @@ class ScalerWatch:
 
     def attach(self) -> None:
         self._follow(torch.amp.GradScaler)
+        when_imported("torch.distributed.fsdp.sharded_grad_scaler", lambda fsdp: self._follow(fsdp.ShardedGradScaler))
         self._follow_clipping()
+
+    def loss_scaled(self, loss: torch.Tensor | None, scale: float | None) -> None:
+        self._scaled = (None if loss is None else loss.detach(), scale)
+
+    def lower_scale(self, scale: float, lowest: float = LOWEST_SCALE) -> float:
+        """Halving from 65536 can take twenty attempts, and never ends if no scale works."""
+        lower = next((rung for rung in _LADDER if lowest <= rung < scale), None)
+        if lower is None or not self._session.plan.hurry_scaler:
+            return scale
+        self._session.journal.changed("after a skipped update, the loss scale was lowered faster than by halving")
+        return lower
 
     def take_scaled_loss(self) -> tuple[torch.Tensor | None, float | None]:
         scaled, self._scaled = self._scaled, (None, None)
@@ -40,7 +53,12 @@ class ScalerWatch:
     def _follow(self, scaler_class: type) -> None:
         session = self._session
 
-        @wrap(scaler_class, "__init__")
+        def wrap_own(name: str) -> Callable[[Wrapper], Wrapper]:
+            """FSDP's scaler inherits some methods, and replaces others without calling them."""
+            is_own = name in vars(scaler_class) and (name != "__init__" or scaler_class is torch.amp.GradScaler)
+            return wrap(scaler_class, name) if is_own else lambda wrapper: wrapper
+
+        @wrap_own("__init__")
         def _(init: Callable[..., None], scaler: Any, *args: Any, **kwargs: Any) -> None:
             init(scaler, *args, **kwargs)
             with session.shielded():
@@ -49,16 +67,16 @@ class ScalerWatch:
                 described = Scaler(site=caller.site, asked=asked, enabled=scaler.is_enabled(), direct=caller.direct)
                 session.tally.record(described)
 
-        @wrap(scaler_class, "scale")
+        @wrap_own("scale")
         def _(scale: Callable[..., Any], scaler: Any, outputs: Any) -> Any:
             result = scale(scaler, outputs)
             if self._is_live(scaler):
                 with session.shielded():
-                    self._scaled = (next((loss.detach() for loss in tensors_in([outputs])), None), _scale_of(scaler))
+                    self.loss_scaled(next(iter(tensors_in([outputs])), None), _scale_of(scaler))
                     self._record("scale", scaler)
             return result
 
-        @wrap(scaler_class, "unscale_")
+        @wrap_own("unscale_")
         def _(unscale: Callable[..., None], scaler: Any, optimizer: Any) -> None:
             if not self._is_live(scaler):
                 return unscale(scaler, optimizer)
@@ -71,7 +89,7 @@ class ScalerWatch:
                 session.weights.unscaled(optimizer)
             return None
 
-        @wrap(scaler_class, "step")
+        @wrap_own("step")
         def _(step: Callable[..., Any], scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
             if not self._is_live(scaler):
                 return step(scaler, optimizer, *args, **kwargs)
@@ -90,7 +108,7 @@ class ScalerWatch:
                 self._overflowed |= session.tally.overflowed_with_finite_loss
             return result
 
-        @wrap(scaler_class, "update")
+        @wrap_own("update")
         def _(update: Callable[..., None], scaler: Any, new_scale: Any = None) -> None:
             if not self._is_live(scaler):
                 return update(scaler, new_scale)
@@ -99,8 +117,8 @@ class ScalerWatch:
             with session.noting_errors():
                 update(scaler, new_scale)
             with session.shielded():
-                if self._overflowed and new_scale is None and session.plan.hurry_scaler:
-                    self._lower_scale(scaler)
+                if self._overflowed and new_scale is None and (scale := internals.loss_scale_of(scaler)) is not None:
+                    scale.fill_(self.lower_scale(float(scale)))
                 self._overflowed = False
                 session.tally.consider_stopping()
             return None
@@ -136,14 +154,6 @@ class ScalerWatch:
 
     def _is_live(self, scaler: Any) -> bool:
         return self._session.journal.open and bool(scaler.is_enabled())
-
-    def _lower_scale(self, scaler: Any) -> None:
-        """Halving from 65536 can take twenty attempts, and never ends if no scale works."""
-        scale = internals.loss_scale_of(scaler)
-        lower = next((rung for rung in _LADDER if scale is not None and rung < float(scale)), None)
-        if scale is not None and lower is not None:
-            scale.fill_(lower)
-            self._session.journal.changed("after a skipped update, the loss scale was lowered faster than by halving")
 
     def _record(
         self, kind: Literal["scale", "unscale", "scaler-step", "update"], scaler: Any, optimizer: Any = None

@@ -71,7 +71,7 @@ class Tally:
     def attempted(self, optimizer: Tracked | None, outcome: Outcome, scale: float | None) -> None:
         """With no optimizer, the script changed its weights itself."""
         session = self._session
-        tensors = optimizer.tensors if optimizer else session.weights.trainable()
+        tensors = optimizer.driven or optimizer.tensors if optimizer else session.weights.trainable()
         attempt = Attempt(
             optimizer=optimizer.record.index if optimizer else None,
             outcome=outcome,
@@ -92,7 +92,8 @@ class Tally:
         self.overflowed_with_finite_loss = outcome == "skipped" and attempt.finite_loss
         self._collapsed |= self.overflowed_with_finite_loss and scale is not None and scale <= LOWEST_SCALE
         self._nonfinite_attempts += not attempt.finite_loss
-        fruitless = outcome == "no-gradients" or (outcome != "skipped" and not session.weights.any_gradient(tensors))
+        had_gradient = session.weights.any_gradient(tensors) or self._holds_nothing_trainable()
+        fruitless = outcome == "no-gradients" or (outcome != "skipped" and not had_gradient)
         self._fruitless_attempts = self._fruitless_attempts + 1 if fruitless else 0
         session.weights.attempted(tensors, applied=outcome == "applied")
         session.replay.attempt_ended(session.weights.names_of(tensors))
@@ -111,7 +112,7 @@ class Tally:
             self._stop("failed")
         elif self._fruitless_attempts >= _FRUITLESS_ATTEMPTS * max(1, len(in_use)):
             self._stop("failed", "every gradient was missing or zero")
-        elif self._updates() >= steps and session.weights.any_moved():
+        elif self._updates() >= steps and (session.weights.any_moved() or self._holds_nothing_trainable()):
             self._stop("trained")
         elif most_attempts >= 2 * steps + SPARE_ATTEMPTS:
             self._give_up(in_use, most_attempts)
@@ -123,6 +124,9 @@ class Tally:
         if progress != self._reported:
             self._reported = progress
             self._session.journal.write(progress)
+
+    def _holds_nothing_trainable(self) -> bool:
+        return self._session.weights.holds_none_of(self._session.weights.trainable())
 
     def _updates(self) -> int:
         if self._manual_updates and not any(each.attempts for each in self._session.optimizers.tracked):

@@ -11,9 +11,11 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ampdoctor.model.site import Site
-from ampdoctor.probe import values
+from ampdoctor.probe import internals, values
 from ampdoctor.probe.loop.fingerprints import Fingerprint
+from ampdoctor.probe.loop.in_flight import InFlightGradients
 from ampdoctor.probe.loop.inventory import describe_parameters
+from ampdoctor.probe.ops.ranges import Reading
 from ampdoctor.probe.ops.tags import tag_of
 
 if TYPE_CHECKING:
@@ -40,6 +42,8 @@ class Weights:
         self._session = session
         self._histories: WeakIdKeyDictionary = WeakIdKeyDictionary()
         self._seen_trainable = False
+        self._in_flight = InFlightGradients()
+        self._nonfinite_in_flight: list[Reading | None] = []
 
     def history(self, tensor: torch.Tensor) -> History:
         found: History | None = self._histories.get(tensor)
@@ -63,6 +67,7 @@ class Weights:
 
     def backward_begins(self) -> None:
         self.note_starting_values(self.trainable())
+        self._in_flight.expect([weight for each in self._session.optimizers.tracked for weight in each.driven])
 
     def note_starting_values(self, tensors: list[torch.Tensor]) -> None:
         for tensor in tensors:
@@ -79,7 +84,18 @@ class Weights:
                 reached.add(id(tensor))
                 history.scale = scale
             self._see_gradient(tensor, bounds)
+        self._see_arrivals()
         return reached
+
+    def _see_arrivals(self) -> None:
+        arrivals = self._in_flight.take()
+        bounds = values.read([bound for each in arrivals for bound in each.bounds])
+        self._nonfinite_in_flight = []
+        for arrival, low, high in zip(arrivals, bounds[::2], bounds[1::2], strict=True):
+            self._see_gradient(arrival.weight, (low, high))
+            self.history(arrival.weight).grad_dtype = arrival.dtype
+            if not math.isfinite(_magnitude((low, high))):
+                self._nonfinite_in_flight.insert(0, arrival.reading)
 
     def unscaled(self, optimizer: torch.optim.Optimizer) -> None:
         for group in optimizer.param_groups:
@@ -111,9 +127,14 @@ class Weights:
     def gradients_finite(self, tensors: list[torch.Tensor]) -> bool:
         return all(math.isfinite(_magnitude(self.history(tensor).gradient or (0, 0))) for tensor in tensors)
 
-    def nonfinite_gradients(self) -> list[torch.Tensor]:
+    def readings_of_nonfinite_gradients(self) -> list[Reading | None]:
         broken = [tensor for tensor in self.trainable() if not self.gradients_finite([tensor])]
-        return [tensor.grad for tensor in broken if tensor.grad is not None]
+        gradients = [internals.local_part(tensor.grad) for tensor in broken if tensor.grad is not None]
+        return self._nonfinite_in_flight or [tag_of(gradient).reading for gradient in gradients]
+
+    def holds_none_of(self, tensors: list[torch.Tensor]) -> bool:
+        """A rank's shard may miss every trainable tensor. The other ranks then show whether they train."""
+        return bool(tensors) and not any(internals.local_part(tensor).numel() for tensor in tensors)
 
     def attempted(self, tensors: list[torch.Tensor], *, applied: bool) -> None:
         for tensor in tensors:

@@ -14,7 +14,7 @@ _OVERWRITERS = frozenset({"copy_", "fill_", "zero_", "normal_", "uniform_", "ber
 
 
 class OpKind:
-    __slots__ = ("arguments", "is_random", "is_view", "name", "overwrites", "uninitialised", "written")
+    __slots__ = ("arguments", "is_collective", "is_random", "is_view", "name", "overwrites", "uninitialised", "written")
 
     def __init__(self, op: Any) -> None:
         schema = internals.schema_of(op)
@@ -28,6 +28,8 @@ class OpKind:
             or bool(getattr(op, "is_view", False) and self.name not in ("to", "contiguous", "reshape"))
         )
         self.is_random = torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
+        self.is_collective = "c10d" in self.name
+        """Its results may still be on their way when it returns."""
         self.uninitialised = "empty" in self.name
         self.overwrites = self.name in _OVERWRITERS
         """It writes its first argument without reading it."""

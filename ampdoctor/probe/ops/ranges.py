@@ -49,7 +49,9 @@ class Ranges:
     def of_input(self, tensor: torch.Tensor, tag: Tag) -> Reading:
         """Measures a tensor that no op was seen to make."""
         whole = tensor._base if tensor._base is not None and tensor._base.dtype is tensor.dtype else tensor
-        tag.reading = self.measure(None, whole, ())
+        # A sharded parameter keeps its shape while its memory is freed.
+        is_freed = whole.layout is torch.strided and not whole.untyped_storage().nbytes()
+        tag.reading = UNINITIALISED if is_freed else self.measure(None, whole, ())
         return tag.reading
 
     def measure(self, row: Row | None, tensor: torch.Tensor, inputs: Sequence[Reading]) -> Reading:

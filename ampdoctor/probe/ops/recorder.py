@@ -75,7 +75,7 @@ class Recorder(internals.TorchDispatchMode):
             phase, where = self.locate()
             tensors = tensors_in((*args, *kwargs.values()) if kwargs else args)
             plain = not types or not any(map(internals.has_own_dispatch, tensors))
-            measuring = session.training_began and plain and phase != "optimizer"
+            measuring = session.training_began and plain and phase != "optimizer" and not kind.is_collective
             replaying = session.replay.active and phase != "optimizer" and not kind.is_view
             if not kind.is_view:
                 sources = [tag_of(tensor if plain else internals.local_part(tensor)) for tensor in tensors]
@@ -121,6 +121,10 @@ class Recorder(internals.TorchDispatchMode):
         if node is not None and not calls:
             made = self._made_in_backward if session.backward.nested else self._made_in_forward
             return "backward", made.get(internals.sequence_number_of(node), _NOWHERE)
+
+        # Such as the callbacks with which FSDP and DeepSpeed reduce gradients when backward ends.
+        if not calls and (session.optimizers.engine_depth or session.backward.depth):
+            return "optimizer", _NOWHERE
 
         frame = sys._getframe(1)
         autocast = session.autocast.thread.dtype

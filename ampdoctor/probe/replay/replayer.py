@@ -99,7 +99,7 @@ class Replayer:
             if twins.is_opaque(kind) and any(map(shadows.shadow_of, tensors)):
                 self._opaque.add(kind.name)
             # An op of another library may write to any argument.
-            for tensor in tensors if kind.name.startswith("c10d") else written:
+            for tensor in tensors if kind.is_collective else written:
                 shadows.forget(tensor)
             return
         needed = 4 * sum(output.numel() for output in outputs)
