@@ -128,7 +128,8 @@ class Trace:
             framework=request.framework if request else "loop",
             precision=asked or (own_region.dtype if own_region else None),
             quantization=quantization,
-            adapters=any(milestone.kind.startswith("adapters") for milestone in self.milestones),
+            adapters=any(milestone.kind.startswith("adapters") for milestone in self.milestones)
+            or any(".lora_A." in parameter.name for parameter in self.parameters),
             gpu=self.environment.gpu,
             capability=self.environment.capability,
             versions=self.environment.versions,

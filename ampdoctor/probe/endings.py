@@ -98,6 +98,9 @@ class Endings:
         # The script may have replaced the exception hook.
         if isinstance(uncaught := getattr(sys, "last_value", None), BaseException):
             self.crashed(uncaught)
+        self.script_ended()
+
+    def script_ended(self) -> None:
         if self._journal.open and "torch" in sys.modules:
             try:
                 if self._escaped is not None:

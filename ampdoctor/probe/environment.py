@@ -48,21 +48,9 @@ def _version_of(name: str) -> object:
 
 
 def user_sources(plan: Plan) -> Iterator[Source]:
-    paths = [plan.script]
-    for name, module in list(sys.modules.items()):
-        path = _file_of(module)
-        if path.endswith(".py") and sites.owner_of_file(path, name) == sites.USER:
-            paths.append(path)
+    modules = [module for name, module in list(sys.modules.items()) if sites.is_users_module(module, name)]
+    paths = [plan.script, *(str(module.__file__) for module in modules)]
     for path in list(dict.fromkeys(map(sites.absolute, [*paths, *sites.user_files()])))[:_MOST_SOURCES]:
         text = "".join(linecache.getlines(path))
         if 0 < len(text) < _LONGEST_SOURCE:
             yield Source(path=path, text=text)
-
-
-def _file_of(module: object) -> str:
-    try:
-        # A lazy module would import something to answer `getattr`.
-        path = object.__getattribute__(module, "__dict__").get("__file__")
-    except AttributeError:
-        return ""
-    return path if isinstance(path, str) else ""

@@ -27,6 +27,10 @@ def is_active(mode: TorchDispatchMode) -> bool:
     return mode in _get_current_dispatch_mode_stack()
 
 
+def innermost_mode() -> object:
+    return _get_current_dispatch_mode_stack()[-1]
+
+
 def schema_of(op: Any) -> Any:
     return getattr(op, "_schema", None)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import weakref
 from collections.abc import Iterator
 
 from ampdoctor.model.plan import Plan
@@ -56,7 +57,10 @@ class Session:
         self.journal.before_stop.append(self._write_closing_facts)
         self.recorder.cover_this_thread()
         on_undo(self.recorder.leave_this_thread)
-        os.register_at_fork(after_in_child=self._forked)
+        on_undo(self.replay.end_pass)
+        on_undo(self.weights.in_flight.take)
+        forked = weakref.WeakMethod(self._forked)
+        os.register_at_fork(after_in_child=lambda: (method := forked()) and method())
 
     def begin_training(self) -> None:
         if not self.training_began:

@@ -60,6 +60,15 @@ def owner_of_file(path: str, module: str) -> str:
     return _owners[path]
 
 
+def is_users_module(module: object, name: str) -> bool:
+    try:
+        # A lazy module would import something to answer `getattr`.
+        path = object.__getattribute__(module, "__dict__").get("__file__")
+    except AttributeError:
+        return False
+    return isinstance(path, str) and path.endswith(".py") and owner_of_file(path, name) == USER
+
+
 def _classify(path: str, package: str) -> str:
     if path.startswith(_PACKAGE_FOLDER):
         return PROBE

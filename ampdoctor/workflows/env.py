@@ -5,7 +5,6 @@ import os
 import subprocess
 from pathlib import Path
 from typing import Any
-from typing import Any
 
 from ampdoctor.model.installation import Installation, InstalledGpu
 from ampdoctor.rulekit.registry import plug_ins

@@ -105,26 +105,29 @@ def _follow_quantization(session: Session, module: ModuleType) -> None:
         check(config)
 
 
-def _follow_arguments(session: Session, module: ModuleType) -> None:
-    requests: list[Request] = []
+def _request_of(arguments: Any) -> Request:
+    settings = {name: getattr(arguments, name, None) for name in _SETTINGS}
+    from_trl = any(base.__module__.startswith("trl.") for base in type(arguments).__mro__)
+    return Request(
+        framework="trl" if from_trl else "trainer",
+        precision="float16" if arguments.fp16 else "bfloat16" if arguments.bf16 else None,
+        site=sites.caller().site,
+        argument="fp16" if arguments.fp16 else "bf16",
+        settings={name: value for name, value in settings.items() if isinstance(value, str | int | float)},
+    )
 
+
+def _has_request(session: Session) -> bool:
+    return bool(session.journal.latest_request("trainer") or session.journal.latest_request("trl"))
+
+
+def _follow_arguments(session: Session, module: ModuleType) -> None:
     @wrap(module.TrainingArguments, "__post_init__")
     def _(finish: Callable[..., None], arguments: Any) -> None:
         with session.shielded():
-            caller = sites.caller()
-            settings = {name: getattr(arguments, name, None) for name in _SETTINGS}
-            from_trl = any(base.__module__.startswith("trl.") for base in type(arguments).__mro__)
-            request = Request(
-                framework="trl" if from_trl else "trainer",
-                precision="float16" if arguments.fp16 else "bfloat16" if arguments.bf16 else None,
-                site=caller.site,
-                argument="fp16" if arguments.fp16 else "bf16",
-                settings={name: value for name, value in settings.items() if isinstance(value, str | int | float)},
-            )
             # A trainer that copies its arguments into a class of its own is not where they were chosen.
-            if not requests or caller.call not in ("__init__", "train"):
-                requests.append(request)
-                session.journal.write(request)
+            if not _has_request(session) or sites.caller().call not in ("__init__", "train"):
+                session.journal.write(_request_of(arguments))
         finish(arguments)
 
 
@@ -140,6 +143,14 @@ def _follow_trainer(session: Session, module: ModuleType) -> None:
                 name = sites.name_of(model, caller.frame)
             session.journal.write_once(Milestone(kind="trainer-built", site=caller.site, model_name=name))
         init(trainer, *args, **kwargs)
+
+    # Under `watch`, the trainer may have been built before the probe came.
+    @wrap(module.Trainer, "train")
+    def _(train: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        with session.shielded():
+            if not _has_request(session):
+                session.journal.write(_request_of(trainer.args))
+        return train(trainer, *args, **kwargs)
 
 
 def _follow_callbacks(session: Session, module: ModuleType) -> None:

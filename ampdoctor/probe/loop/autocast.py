@@ -48,23 +48,14 @@ class AutocastWatch:
             with session.noting_errors():
                 init(region, *args, **kwargs)
             with session.shielded():
-                caller = sites.caller()
-                dtype, enabled = internals.autocast_state(region)
-                region._ampdoctor = Autocast(
-                    site=caller.site,
-                    device_type=str(args[0] if args else kwargs["device_type"]),
-                    dtype=dtype_name(dtype),
-                    asked=bool(args[2] if len(args) > 2 else kwargs.get("enabled", True)),
-                    enabled=enabled,
-                    # Checkpointing and `custom_bwd` re-open the region of the forward pass.
-                    direct=caller.direct and caller.call in ("", "__init__"),
-                )
+                _describe(region, asked=bool(args[2] if len(args) > 2 else kwargs.get("enabled", True)))
 
         @wrap(torch.autocast, "__enter__")
         def _(enter: Callable[..., Any], region: Any) -> Any:
             result = enter(region)
-            if described := getattr(region, "_ampdoctor", None):
-                self._entered(described, internals.autocast_state(region)[0])
+            dtype, enabled = internals.autocast_state(region)
+            # Under `watch`, it may have been built before the probe came.
+            self._entered(getattr(region, "_ampdoctor", None) or _describe(region, asked=enabled), dtype)
             return result
 
         @wrap(torch.autocast, "__exit__")
@@ -117,3 +108,18 @@ class AutocastWatch:
         device = next((region.device_type for region, _ in thread.stack if region.enabled), None)
         current = next((entry for entry in reversed(thread.stack) if entry[0].device_type == device), None)
         thread.region, thread.dtype = current if current and current[0].enabled else (None, None)
+
+
+def _describe(region: Any, *, asked: bool) -> Autocast:
+    caller = sites.caller()
+    dtype, enabled = internals.autocast_state(region)
+    described = region._ampdoctor = Autocast(
+        site=caller.site,
+        device_type=str(region.device),
+        dtype=dtype_name(dtype),
+        asked=asked,
+        enabled=enabled,
+        # Checkpointing and `custom_bwd` re-open the region of the forward pass.
+        direct=caller.direct and caller.call in ("", "__init__"),
+    )
+    return described

@@ -26,7 +26,7 @@ class ScalerWatch:
         self._session = session
         self._scaled: tuple[torch.Tensor | None, float | None] = (None, None)
         self._names: dict[int, str] = {}
-        self._overflowed = False
+        self._overflowed = self._has_seen_one = False
         self.stepping_at: float | None = None
         """The scale, while `scaler.step` runs."""
 
@@ -66,6 +66,7 @@ class ScalerWatch:
                 asked = bool(args[5] if len(args) > 5 else kwargs.get("enabled", True))
                 described = Scaler(site=caller.site, asked=asked, enabled=scaler.is_enabled(), direct=caller.direct)
                 session.tally.record(described)
+                self._has_seen_one = True
 
         @wrap_own("scale")
         def _(scale: Callable[..., Any], scaler: Any, outputs: Any) -> Any:
@@ -159,6 +160,10 @@ class ScalerWatch:
         self, kind: Literal["scale", "unscale", "scaler-step", "update"], scaler: Any, optimizer: Any = None
     ) -> None:
         caller = sites.caller()
+        # Under `watch`, it may have been built before the probe came.
+        if not self._has_seen_one:
+            self._has_seen_one = True
+            self._session.tally.record(Scaler(site=caller.site, asked=True, enabled=True, direct=caller.direct))
         if id(caller.site) not in self._names:
             self._names[id(caller.site)] = sites.name_of(scaler, caller.frame)
         self._session.tally.record(

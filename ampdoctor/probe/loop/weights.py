@@ -42,7 +42,7 @@ class Weights:
         self._session = session
         self._histories: WeakIdKeyDictionary = WeakIdKeyDictionary()
         self._seen_trainable = False
-        self._in_flight = InFlightGradients()
+        self.in_flight = InFlightGradients()
         self._nonfinite_in_flight: list[Reading | None] = []
 
     def history(self, tensor: torch.Tensor) -> History:
@@ -67,7 +67,7 @@ class Weights:
 
     def backward_begins(self) -> None:
         self.note_starting_values(self.trainable())
-        self._in_flight.expect([weight for each in self._session.optimizers.tracked for weight in each.driven])
+        self.in_flight.expect([weight for each in self._session.optimizers.tracked for weight in each.driven])
 
     def note_starting_values(self, tensors: list[torch.Tensor]) -> None:
         for tensor in tensors:
@@ -88,7 +88,7 @@ class Weights:
         return reached
 
     def _see_arrivals(self) -> None:
-        arrivals = self._in_flight.take()
+        arrivals = self.in_flight.take()
         bounds = values.read([bound for each in arrivals for bound in each.bounds])
         self._nonfinite_in_flight = []
         for arrival, low, high in zip(arrivals, bounds[::2], bounds[1::2], strict=True):

@@ -57,6 +57,10 @@ class Recorder(internals.TorchDispatchMode):
         if internals.is_active(self):
             self.__exit__(None, None, None)
 
+    def is_covered(self) -> bool:
+        """By a mode of the script's own, which must be left first."""
+        return internals.is_active(self) and internals.innermost_mode() is not self
+
     def __torch_dispatch__(
         self, func: Any, types: Sequence[type], args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:

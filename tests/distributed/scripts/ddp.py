@@ -5,20 +5,15 @@ import torch
 from torch import distributed, nn
 
 parser = argparse.ArgumentParser()
-parser.add_argument("--fault", choices=["fp16-weights", "float64-on-rank-1", "overflow-on-rank-1", "error-on-rank-1"])
-parser.add_argument("--local_rank")
+parser.add_argument("--fault", choices=["float64-on-rank-1", "overflow-on-rank-1", "error-on-rank-1"])
 fault = parser.parse_args().fault
 
 distributed.init_process_group("nccl")
 rank, device = distributed.get_rank(), int(os.environ["LOCAL_RANK"])
 torch.cuda.set_device(device)
-with open(os.path.join(os.environ.get("PID_FOLDER", "."), f"{os.getpid()}.pid"), "w"):
-    pass
 
 torch.manual_seed(0)
 model = nn.Sequential(nn.Linear(16, 32), nn.ReLU(), nn.Linear(32, 1)).cuda()
-if fault == "fp16-weights":
-    model = model.half()
 model = nn.parallel.DistributedDataParallel(model, device_ids=[device])
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
 scaler = torch.amp.GradScaler()

@@ -1,0 +1,18 @@
+import pytest
+
+
+@pytest.mark.parametrize("flags", ["flat", "fp16 head-only", "fully_shard fp16"])
+def test_shards_cause_no_false_alarm(launch, flags):
+    code, report = launch("torchrun", f"fsdp.py {flags}")
+    assert (code, [each for each in report["findings"] if each["severity"] != "note"]) == (0, []), report["reason"]
+    assert (report["run"]["ranks"], report["run"]["updates"]) == ([0, 1], 2)
+    assert report["run"]["moved_tensors"] == report["run"]["trainable_tensors"]
+
+
+@pytest.mark.parametrize("flags", ["mixed", "fully_shard mixed"])
+def test_two_dtypes_in_one_unit(launch, flags):
+    code, report = launch("torchrun", f"fsdp.py {flags}")
+    (finding,) = report["findings"]
+    assert (code, finding["rule"], finding["ranks"]) == (1, "fsdp-mixed-dtypes", [0, 1])
+    assert finding["locations"][0]["code"].strip() == "model[1].to(torch.float32)"
+    assert "+    model[1].to(torch.bfloat16)" in finding["fixes"][0]["diff"]
