@@ -31,6 +31,8 @@ class Parameter:
     trainable: bool
     origin: Origin | None = None
     quantized: bool = False
+    in_model: bool = True
+    """False for one that only an optimizer holds: a master copy, a flat shard, or a layer that was replaced."""
     optimizers: tuple[int, ...] = ()
     cut_off: bool = False
     """Its module ran inside a reentrant checkpoint that had no input with a gradient."""

@@ -102,9 +102,6 @@ class Optimizer:
     direct: bool = False
     name: str = ""
     """The script's variable."""
-    tensors: int = 0
-    foreign_tensors: int = 0
-    """Those that belong to no module that ran: master copies, flat shards, or the weights of another model."""
     stock: bool = False
     """It comes from a library whose optimizers round their updates plainly."""
     adaptive: bool = False

@@ -74,13 +74,6 @@ def deepspeed(trace: Trace) -> Request | None:
     return trace.request_to("deepspeed")
 
 
-def shards_or_keeps_masters(trace: Trace) -> bool:
-    """Whether an optimizer updates copies of the weights, as under DeepSpeed or hand-written master weights."""
-    held = [each for each in trace.parameters if each.optimizers and each.grad_dtype]
-    has_copies = bool(held) and any(each.foreign_tensors and each.updates for each in trace.optimizers)
-    return has_copies or deepspeed(trace) is not None
-
-
 def would_scale_on_a_gpu(trace: Trace) -> bool:
     """A scaler was asked for, and only the lack of a GPU kept it from running."""
     if trace.scaler or trace.environment.device != "cpu":

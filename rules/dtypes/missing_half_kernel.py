@@ -114,13 +114,15 @@ def _(trace: Trace) -> Iterator[Finding]:
         return
     operation = f"`{op.name}`" if op.name else "the operation"
     site = op.forward_site or op.site
-    in_fp32 = repairs.compute_in_fp32(
-        trace, operation, site if op.direct else None, under_autocast=op.autocast is not None
-    )
+    site = site if op.direct else None
+    in_fp32 = [repairs.compute_in_fp32(trace, operation, site, under_autocast=False)]
+    # A cast is enough unless autocast undoes it, and leaving autocast affects all else on the line.
+    if site and op.autocast:
+        in_fp32.append(repairs.compute_in_fp32(trace, f"{operation} outside autocast and", site, under_autocast=True))
     yield Finding(
         f"{operation} has no {phrases.short_dtype(given.dtype if given else hit.dtypes[0])} kernel for this input",
         labels=(labels.failure(trace), labels.operand(given, "its input") if given else labels.mode(trace)),
         evidence=(labels.error_text(trace),),
-        fixes=(in_fp32, *fixes(operation)[1:]) if op.custom_forward or not op.direct else (in_fp32,),
+        fixes=(*in_fp32, *(fixes(operation)[1:] if op.custom_forward or not op.direct else ())),
         explains_crash=True,
     )

@@ -43,14 +43,16 @@ rule = Rule(
 
 @rule.in_trace
 def _(trace: Trace) -> Iterator[Finding]:
-    if not seen.calls(trace, "step", "scaler-step", "unscale") or seen.shards_or_keeps_masters(trace):
+    if not seen.calls(trace, "step", "scaler-step", "unscale") or seen.deepspeed(trace):
         return
     with_gradients = [each for each in seen.trainable(trace) if each.grad_dtype]
     missing = [each for each in with_gradients if not each.optimizers and not each.moved]
     if len(missing) < len(with_gradients):
         missing = [each for each in missing if each.joined_at or "lora_" in each.name]
     optimizer = seen.optimizer(trace)
-    if not missing or optimizer is None:
+    # Master copies get their gradients from the script. A replaced layer that an optimizer still holds gets none.
+    copies = sum(each.size for each in with_gradients if each.optimizers and not each.in_model)
+    if optimizer is None or copies >= sum(each.size for each in missing):
         return
     joined = next((each.joined_at for each in missing if each.joined_at), None)
     made = joined or (missing[0].origin.site if missing[0].origin else None)

@@ -55,6 +55,7 @@ def describe_parameters(session: Session) -> Parameters:
                 trainable=tensor.requires_grad or (place is None and grad_dtype is not None),
                 origin=origin_of(tensor),
                 quantized=type(tensor).__name__ in _QUANTIZED_CLASSES,
+                in_model=place is not None,
                 optimizers=tuple(holding.optimizers),
                 cut_off=place is not None and place.cut_off,
                 joined_at=history.added_at if late else None,

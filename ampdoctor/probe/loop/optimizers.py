@@ -127,14 +127,10 @@ class OptimizerWatch:
         self._session.tally.attempted(self._named(optimizer), "skipped", scale)
 
     def describe_all(self) -> None:
-        known = {id(weight) for _, weight, _ in self._session.models.parameters()}
         for each in self.tracked:
             if each.optimizer() is not None:
                 rates = [rate for position in range(len(each.groups)) if (rate := each.peak_rate(position))]
-                foreign = sum(id(tensor) not in known for tensor in each.tensors)
-                each.record = replace(
-                    each.record, tensors=len(each.tensors), foreign_tensors=foreign, peak_lr=max(rates, default=None)
-                )
+                each.record = replace(each.record, peak_lr=max(rates, default=None))
             each.record = replace(each.record, updates=each.updates)
             if self._described.get(each.record.index) != each.record:
                 self._described[each.record.index] = each.record
