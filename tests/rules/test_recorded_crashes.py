@@ -1,0 +1,42 @@
+"""Crashes that today's libraries no longer raise, on traces that are built from the events of such a run."""
+
+from ampdoctor.model.errors import Frame, RaisedError
+from ampdoctor.model.process import Crash
+from ampdoctor.model.site import Site
+from ampdoctor.model.tensors import FailedOp, Operand
+from ampdoctor.model.trace import Trace
+from ampdoctor.model.training import Load, Request
+from ampdoctor.rulekit.registry import all_rules
+from ampdoctor.rulekit.trace_evaluation import evaluate_traces
+
+
+def line(number):
+    return Site(path="train.py", line=number)
+
+
+def diagnosis(*events):
+    evaluation = evaluate_traces([(Trace.from_events(events), all_rules())])
+    assert not evaluation.faulty_rules
+    return [(finding.rule, finding.labels[0].site.line) for finding in evaluation.findings]
+
+
+def test_a_mismatch_in_backward_is_put_on_bitsandbytes_only_in_its_8bit_function():
+    def run(path, node):
+        frames = (Frame(path=path, line=456, function="backward"),)
+        error = RaisedError(type="RuntimeError", message="expected scalar type Half but found Float", frames=frames)
+        operands = (Operand(name="self", dtype="float32"), Operand(name="mat2", dtype="float16"))
+        return diagnosis(
+            Load(site=line(3), call="from_pretrained", quantization="8bit"),
+            Crash(error=error, site=line(9)),
+            FailedOp(name="mm", phase="backward", node=node, operands=operands),
+        )
+
+    library = "site-packages/bitsandbytes/autograd/_functions.py"
+    assert run(library, "MatMul8bitLtBackward") == [("int8-backward-dtype-mismatch", 3)]
+    assert run("train.py", "ProjectionBackward") == [("backward-dtype-mismatch", 9)]
+
+
+def test_fp16_on_a_device_that_refuses_it():
+    request = Request(framework="trainer", precision="float16", site=line(5), argument="fp16")
+    error = RaisedError(type="ValueError", message="fp16 mixed precision requires a GPU (not 'mps').")
+    assert diagnosis(request, Crash(error=error, site=line(8))) == [("fp16-unsupported-device", 5)]
