@@ -100,4 +100,4 @@ def inert_lines(text: str) -> str:
 
 
 def _identity(finding: Finding) -> tuple[object, ...]:
-    return finding.rule, finding.severity, [label.site for label in finding.labels[:1]]
+    return finding.rule, finding.severity, *(label.site for label in finding.labels[:1])

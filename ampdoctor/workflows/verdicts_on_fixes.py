@@ -38,7 +38,10 @@ def trainable_set_changed(before: Report, after: Report) -> bool:
     """Sizes are compared, since names change with wrappers. A run that crashed early may not have shown every model."""
     if not any(milestone.kind == "model-called" for milestone in before.run.trace.milestones):
         return False
-    old, new = (Counter((each.trainable, each.size) for each in run.run.trace.parameters) for run in (before, after))
+    old, new = (
+        Counter((each.trainable, each.size) for each in run.run.trace.parameters if each.in_model)
+        for run in (before, after)
+    )
     gained = any(trainable for trainable, _ in new - old) and bool(before.run.trace.attempts)
     return bool(old - new) or gained
 

@@ -48,7 +48,7 @@ def test_a_module_or_a_package_adds_rules(install, run_cli, name, family):
 def test_its_rule_serves_both_commands_and_can_be_ignored(install, project, run_cli, check_json):
     install(RULE)
     assert "error[says-hello]: it said hello" in run_cli("explain", "hello there").stdout
-    script = project("print('hello')")
+    script = project("raise ValueError('hello')")
     code, report = check_json(script, "--device", "cpu")
     assert (code, report["findings"][0]["rule"]) == (1, "says-hello")
     code, report = check_json(script, "--device", "cpu", "--ignore", "says-hello")

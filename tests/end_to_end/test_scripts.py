@@ -63,7 +63,7 @@ def test_bom_crlf_spaces_siblings_arguments_and_workers(project, check_json):
     ("arguments", "complaint"),
     [
         ("missing.py", "missing.py"),
-        (".", "folder"),
+        (".", "is a directory"),
         ("invalid.py", "line 2: syntax error"),
         ("invalid.py --lr 1", "after `--`"),
         ("invalid.py --steps 0", "--steps"),

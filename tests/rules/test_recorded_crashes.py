@@ -15,7 +15,7 @@ def line(number):
 
 
 def diagnosis(*events):
-    evaluation = evaluate_traces([(Trace.from_events(events), all_rules())])
+    evaluation = evaluate_traces([(Trace.from_events(events), [rule for rule in all_rules() if not rule.needs])])
     assert not evaluation.faulty_rules
     return [(finding.rule, finding.labels[0].site.line) for finding in evaluation.findings]
 

@@ -96,7 +96,9 @@ def test_forcing_a_gradient_on_the_loss(project):
 
 
 def test_loading_a_trainable_4bit_model_in_fp32(project):
-    project((FIXTURES / "fp16-params-with-scaler" / "broken_quantized.py").read_bytes())
+    """bitsandbytes casts each bias back to fp16 in the forward pass."""
+    source = (FIXTURES / "fp16-params-with-scaler" / "broken_quantized.py").read_text()
+    project(source.replace("LlamaConfig(", "LlamaConfig(attention_bias=True, "))
     rule, reason = rejection_of(SetArgument(CallAt(site_of("quantization_config=")), "dtype", "torch.float32"))
     assert (rule, reason) == ("fp16-params-with-scaler", "error[fp16-params-with-scaler] is still there")
 

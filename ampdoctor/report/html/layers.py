@@ -105,7 +105,8 @@ def shared_prefix(layers: Sequence[Part]) -> list[str]:
     paths = [layer.name.split(".") for layer in layers if layer.parameters and "." in layer.name]
     # A bare number would say nothing, so the word before one stays.
     heads = [words[: -2 if words[-1].isdecimal() else -1] for words in paths]
-    return [column[0] for column in takewhile(lambda column: len(set(column)) == 1, zip(*heads, strict=False))]
+    shared = takewhile(lambda column: len(set(column)) == 1 and not column[0].isdecimal(), zip(*heads, strict=False))
+    return [column[0] for column in shared]
 
 
 def short_name(name: str, prefix: Sequence[str]) -> str:
