@@ -40,9 +40,12 @@ def _install(plan: Plan, journal: Journal) -> None:
 
     def attach(_: ModuleType) -> None:
         try:
+            from ampdoctor.probe.ops.repeated_casts import follow_repeated_casts
             from ampdoctor.probe.session import Session
 
-            Session(plan, journal, endings).attach()
+            session = Session(plan, journal, endings)
+            session.attach()
+            follow_repeated_casts(session)
         except Exception as error:
             version = getattr(sys.modules["torch"], "__version__", "?")
             journal.fault(

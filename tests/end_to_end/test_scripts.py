@@ -134,3 +134,18 @@ def test_torch_is_not_imported(arguments):
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "click" in imported and "torch" not in imported
+
+
+def test_the_last_line_that_names_a_dtype_is_its_origin(project, check_json):
+    source = """
+        import torch
+
+        model = torch.nn.Sequential(*(torch.nn.Linear(2, 2, bias=False, dtype=torch.float16) for _ in range(4)))
+        model[1].half()
+        model[2].weight.data = model[2].weight.data.to(torch.float16)
+        model[3].to("cuda", torch.float16)
+        model.to("cuda")
+        model(torch.ones(2, device="cuda"))
+    """
+    _, report = check_json(project(source), "--emulate", "t4", "--no-verify", "-v")
+    assert [parameter["set_at"]["line"] for parameter in report["parameters"]] == [3, 4, 5, 6]
