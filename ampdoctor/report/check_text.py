@@ -60,7 +60,7 @@ def facts(report: Report, *, verbose: bool = False) -> list[tuple[str, str]]:
     listed = _measured(report) if report.run.trace.attempts and not report.run.trace.crash else []
     listed += [("changed", change) for change in report.changes]
     listed += [("ignored", f"{each.finding.rule}, as {each.reason}") for each in report.ignored]
-    if verbose or report.verdict is Verdict.PASS:
+    if verbose or (report.verdict is Verdict.PASS and not report.written):
         by_reason: dict[str, list[str]] = {}
         for each in report.not_evaluated:
             by_reason.setdefault(each.reason, []).append(each.rule)

@@ -105,7 +105,8 @@ def error_text(trace: Trace) -> str:
 
 
 def op_text(op: Op) -> str:
-    return f"`{op.name}`" + (f" in {op.module}" if op.module else "")
+    name = "scaled_dot_product_attention" if op.name.startswith("_scaled_dot_product") else op.name
+    return f"`{name}`" + (f" in {op.module}" if op.module else "")
 
 
 def first_nonfinite_text(first: FirstNonFinite) -> str:

@@ -191,6 +191,8 @@ def switch_to_fp16(trace: Trace) -> Fix:
 
 def train_in_fp32(trace: Trace) -> Fix:
     wanted = [*(ask_for(trace, None) if trace.setup.precision else []), *_weights_as(trace, "float32", HALF_DTYPES)]
+    if (load := seen.quantized_load(trace)) and load.compute_dtype in HALF_DTYPES:
+        wanted.append(edits.set_argument(load.quantization_site, "bnb_4bit_compute_dtype", "torch.float32"))
     return edits.edited(remedies.train_in_fp32(trace.setup), *wanted)
 
 

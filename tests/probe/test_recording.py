@@ -123,3 +123,26 @@ def test_compiled_models_train(probed, compiler):
     trace = probed(train)
     assert trace.stopped.why == "trained" and all(parameter.moved for parameter in trace.parameters)
     assert ("torch.compile ran eagerly" in trace.changes) == (compiler is not torch.jit.script)
+
+
+def test_a_statistic_in_fp32_is_no_fp16_activation(probed):
+    def train():
+        query = torch.full((1, 1, 2, 4), 200.0, dtype=torch.float16, requires_grad=True)
+        torch.optim.SGD([query])
+        nn.functional.scaled_dot_product_attention(query, query, query).sum().backward()
+
+    (op,) = (op for op in probed(train).ops if "attention" in op.name and op.phase == "forward")
+    assert (op.outputs, op.largest) == (("float16", "float32"), 200)
+
+
+def test_evaluation_under_inference_mode_before_training(probed):
+    def train():
+        model = nn.Linear(4, 1)
+        optimizer = torch.optim.SGD(model.parameters())
+        with torch.inference_mode():
+            model(torch.ones(2, 4))
+        while True:
+            model(torch.ones(2, 4)).sum().backward()
+            optimizer.step()
+
+    assert probed(train).stopped.why == "trained"

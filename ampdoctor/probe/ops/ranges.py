@@ -2,11 +2,11 @@
 
 import math
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 
-from ampdoctor.probe import values
+from ampdoctor.probe.ops.bounds import Bounds
 from ampdoctor.probe.ops.table import Row
 from ampdoctor.probe.ops.tags import Tag
 
@@ -19,15 +19,17 @@ _MASK_MAKERS = frozenset({
 
 
 class Reading:
-    __slots__ = ("bounds", "culprit", "high", "input_magnitude", "inputs", "is_mask", "low", "row")
+    __slots__ = ("bounds", "culprit", "high", "input_magnitude", "inputs", "is_aside", "is_mask", "low", "row")
 
-    def __init__(self, row: Row | None, bounds: Sequence[torch.Tensor], inputs: Sequence["Reading"]) -> None:
+    def __init__(self, row: Row | None, bounds: Bounds | None, inputs: Sequence["Reading"]) -> None:
         self.row = row
         """None for a weight or a batch, which no op was seen to make."""
         self.bounds = bounds
         self.inputs = inputs
         self.low = self.high = 0.0
         self.is_mask = False
+        self.is_aside = False
+        """It is a statistic that the op keeps for backward, in a wider dtype than its result."""
         self.culprit: Reading | None = None
         """Where its inf or NaN first appeared. None if it has none, or only those of a mask."""
         self.input_magnitude: float | None = None
@@ -37,12 +39,13 @@ class Reading:
         return abs(self.high) if self.is_mask else max(self.high, -self.low)
 
 
-UNINITIALISED = Reading(None, (), ())
+UNINITIALISED = Reading(None, None, ())
 
 
 class Ranges:
     def __init__(self) -> None:
         self._unread: list[Reading] = []
+        self._bounds: dict[tuple[torch.device, torch.dtype], Bounds] = {}
         self._lock = threading.RLock()
         self.last_scalar: Reading | None = None
 
@@ -60,8 +63,13 @@ class Ranges:
         if not tensor.is_contiguous():
             # aminmax copies a tensor that is not laid out in order.
             tensor = tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
-        reading = Reading(row, torch.aminmax(tensor), inputs)
-        self._unread.append(reading)
+        kind = tensor.device, tensor.dtype
+        with self._lock:
+            bounds = self._bounds.get(kind) or self._bounds.setdefault(kind, Bounds(*kind))
+            bounds.measure(tensor.detach() if tensor.requires_grad else tensor)
+            reading = Reading(row, bounds, inputs)
+            self._unread.append(reading)
+        reading.is_aside = row is not None and row.outputs[0] is not kind[1]
         if row is not None and row.phase == "forward" and not tensor.dim():
             self.last_scalar = reading
         if len(self._unread) > _MOST_UNREAD:
@@ -71,11 +79,13 @@ class Ranges:
     def read(self) -> None:
         with self._lock:
             unread, self._unread = self._unread, []
-            bounds = iter(values.read([bound for reading in unread for bound in reading.bounds]))
+            pairs: dict[Bounds | None, Iterator[list[float]]] = {
+                each: iter(each.take()) for each in self._bounds.values()
+            }
             for reading in unread:
-                reading.low, reading.high = next(bounds), next(bounds)
+                reading.low, reading.high = next(pairs[reading.bounds])
                 _interpret(reading)
-                reading.bounds = reading.inputs = ()
+                reading.bounds, reading.inputs = None, ()
 
 
 def _interpret(reading: Reading) -> None:
@@ -83,7 +93,7 @@ def _interpret(reading: Reading) -> None:
     if reading.low <= _MASK_LEVEL:
         reading.is_mask = _is_mask(reading)
     if math.isfinite(reading.high) and (math.isfinite(reading.low) or reading.is_mask):
-        if row is not None and (row.largest is None or reading.magnitude > row.largest):
+        if row is not None and not reading.is_aside and (row.largest is None or reading.magnitude > row.largest):
             row.largest = reading.magnitude
         return
     inherited = next((source.culprit for source in reading.inputs if source.culprit), None)
