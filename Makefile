@@ -2,11 +2,11 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP_INSTALL := -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test lint docs test-cuda-build
+.PHONY: demo test lint docs test-real-models test-cuda-build
 
 # The example is broken on purpose, so the check must exit 1.
 demo: .venv/ready
-	@$(BIN)/ampdoctor check examples/finetune.py; test $$? -eq 1
+	@$(BIN)/ampdoctor check examples/finetune.py --emulate t4; test $$? -eq 1
 
 # Without bytecode, each of the many processes that the tests start would compile the package again.
 test: .venv/ready .venv-old/ready
@@ -21,6 +21,10 @@ lint: .venv/ready
 
 docs: .venv/ready
 	$(BIN)/ampdoctor rules --format markdown > docs/rules.md
+
+# They download four models and take minutes, so they are no part of `make test`.
+test-real-models: .venv/ready
+	$(BIN)/pytest -n auto -m real_models -rP
 
 # Several gigabytes, so it is no part of `make test`.
 test-cuda-build: .venv-cuda/ready

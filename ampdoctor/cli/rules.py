@@ -6,7 +6,7 @@ import sys
 import click
 
 from ampdoctor.report.check_json import SCHEMA
-from ampdoctor.report.rule_pages import commands_of, rule_list, rule_page
+from ampdoctor.report.rule_pages import commands_of, rule_list, rule_page, rules_manual
 from ampdoctor.report.styled import show, width_of
 from ampdoctor.rulekit.registry import all_rules, rule_named
 
@@ -19,7 +19,7 @@ def complete_rule(ctx: click.Context, parameter: click.Parameter, typed: str) ->
 
 @click.command("rules")
 @click.argument("name", required=False, shell_complete=complete_rule)
-@click.option("--format", "output_format", type=click.Choice(["text", "json"]), default="text", show_default=True)
+@click.option("--format", "output_format", type=click.Choice(["text", "json", "markdown"]), default="text", show_default=True)
 def command(name: str | None, output_format: str) -> None:
     """List the rules, or print the page of one."""
     rules = [rule_named(name)] if name else all_rules()
@@ -36,6 +36,8 @@ def command(name: str | None, output_format: str) -> None:
             for rule in rules
         ]
         click.echo(json.dumps({"schema": SCHEMA, "rules": described}, indent=2))
+    elif output_format == "markdown":
+        click.echo(rule_page(rules[0]) if name else rules_manual(rules), nl=False)
     elif not name:
         show(rule_list(rules, width_of(sys.stdout)), sys.stdout)
     elif sys.stdout.isatty():

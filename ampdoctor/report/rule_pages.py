@@ -1,11 +1,17 @@
 """The rules' manual, as Markdown and as a list for the terminal."""
 
+import re
 from collections.abc import Sequence
 from itertools import groupby
 
 from ampdoctor.report.findings import SEVERITY_STYLES
 from ampdoctor.report.styled import Line, paragraph
 from ampdoctor.rulekit.rule import Rule
+
+_ABOUT = (
+    "An error crashes a run or keeps it from training as intended. A warning is measured harm or a real risk. A note\n"
+    "is harmless. `ampdoctor rules NAME` prints one page, and `make docs` writes this file from the rules' own."
+)
 
 
 def commands_of(rule: Rule) -> list[str]:
@@ -19,6 +25,17 @@ def rule_page(rule: Rule) -> str:
     if rule.avoid:
         parts += ["## What to avoid", "\n".join(f"- {advice[:1].upper()}{advice[1:]}" for advice in rule.avoid)]
     return "\n\n".join(filter(None, [*parts, heading + sources])) + "\n"
+
+
+def rules_manual(rules: Sequence[Rule]) -> str:
+    """Every page in one document, under a table of them."""
+    rows = [
+        f"| [{rule.name}](#{rule.name}) | {rule.family} | {rule.severity.value} | {', '.join(commands_of(rule))} |"
+        for rule in rules
+    ]
+    table = "\n".join(["| Rule | Family | Severity | Commands |", "|---|---|---|---|", *rows])
+    pages = (re.sub(r"(?m)^(#+ )", r"#\1", rule_page(rule)) for rule in rules)
+    return "\n".join(["# Rules\n", f"{_ABOUT}\n", f"{table}\n", *pages])
 
 
 def rule_list(rules: Sequence[Rule], width: int) -> list[Line]:
