@@ -19,7 +19,9 @@ def complete_rule(ctx: click.Context, parameter: click.Parameter, typed: str) ->
 
 @click.command("rules")
 @click.argument("name", required=False, shell_complete=complete_rule)
-@click.option("--format", "output_format", type=click.Choice(["text", "json", "markdown"]), default="text", show_default=True)
+@click.option(
+    "--format", "output_format", type=click.Choice(["text", "json", "markdown"]), default="text", show_default=True
+)
 def command(name: str | None, output_format: str) -> None:
     """List the rules, or print the page of one."""
     rules = [rule_named(name)] if name else all_rules()

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -32,6 +33,32 @@ def wrap(owner: Any, name: str) -> Callable[[Wrapper], Wrapper]:
         return wrapper
 
     return install
+
+
+class _TensorMethod:
+    """torch hands `__torch_function__` the method that it finds on the class, and subclasses look that up in tables."""
+
+    def __init__(self, original: Callable[..., Any], wrapper: Wrapper) -> None:
+        functools.update_wrapper(self, original)
+        self._original = original
+        self._wrapper = wrapper
+
+    def __get__(self, tensor: object, owner: type | None = None) -> Callable[..., Any]:
+        return self if tensor is None else types.MethodType(self, tensor)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._wrapper(self._original, *args, **kwargs)
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or other is self._original
+
+    def __hash__(self) -> int:
+        return hash(self._original)
+
+
+def wrap_tensor_method(owner: type, name: str, wrapper: Wrapper) -> None:
+    """As `wrap` does, with a method that is equal to the original."""
+    replace(owner, name, _TensorMethod(getattr(owner, name), wrapper))
 
 
 def replace(owner: Any, name: str, value: object) -> None:

@@ -40,6 +40,11 @@ class Caller:
     def direct(self) -> bool:
         return self.site is not None and not self.library
 
+    @property
+    def casts_directly(self) -> bool:
+        """A library's model may override the method that the user's line calls."""
+        return self.direct or (self.site is not None and self.call in ("to", "half", "bfloat16", "float", "double"))
+
 
 def claim_for_user(path: str) -> None:
     _owners[path] = USER

@@ -109,7 +109,9 @@ def fp32_master_weights(trace: Trace, parameters: Sequence[Parameter]) -> tuple[
     # Widening at the source would also widen the frozen weights that were set there.
     frozen = sum(each.size for each in trace.parameters if not each.trainable and each.origin in origins)
     if frozen > sum(each.size for each in parameters) or not at_source.intents:
-        return (upcast_trainable(trace),) if setup.adapters else (upcast_trainable(trace), at_source)
+        upcast = upcast_trainable(trace)
+        is_enough = setup.adapters and (upcast.intents or setup.quantization)
+        return (upcast,) if is_enough else (upcast, at_source)
     return at_source, upcast_trainable(trace)
 
 
@@ -163,8 +165,9 @@ def ask_for(trace: Trace, dtype: str | None) -> list[Intent | None]:
         else edits.set_argument(site, "enabled", "False", of=("autocast",))
         for site in regions
     ]
-    scalers = dict.fromkeys(each.site for each in trace.scalers if each.direct and each.asked and dtype != "float16")
-    return wanted + [edits.set_argument(site, "enabled", "False", of=("GradScaler",)) for site in scalers]
+    scales = dtype == "float16"
+    scalers = dict.fromkeys(each.site for each in trace.scalers if each.direct and each.asked != scales)
+    return wanted + [edits.set_argument(site, "enabled", str(scales), of=("GradScaler",)) for site in scalers]
 
 
 def _weights_as(trace: Trace, dtype: str, unwanted: Sequence[str]) -> list[Intent | None]:

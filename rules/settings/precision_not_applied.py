@@ -63,6 +63,8 @@ def what_ran_instead(trace: Trace, asked: str) -> str:
     computed = measures.computed_in(trace)
     if computed and asked not in computed:
         return f"the model computed in {' and '.join(sorted(map(phrases.short_dtype, computed)))}"
-    if not casts_weights and not any(region.enabled and region.dtype == asked for region in trace.autocasts):
+    # On a GPU, a framework may also leave the casting to FSDP.
+    needs_autocast = not casts_weights and (request is None or trace.environment.device == "cpu")
+    if needs_autocast and not any(region.enabled and region.dtype == asked for region in trace.autocasts):
         return "no autocast region ran in it"
     return "the GradScaler was switched off" if asked == "float16" and seen.would_scale_on_a_gpu(trace) else ""

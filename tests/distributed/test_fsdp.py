@@ -16,3 +16,8 @@ def test_two_dtypes_in_one_unit(launch, flags):
     assert (code, finding["rule"], finding["ranks"]) == (1, "fsdp-mixed-dtypes", [0, 1])
     assert finding["locations"][0]["code"].strip() == "model[1].to(torch.float32)"
     assert "+    model[1].to(torch.bfloat16)" in finding["fixes"][0]["diff"]
+
+
+def test_trainer_leaves_the_casting_to_fsdp(launch):
+    code, report = launch("torchrun", "lora_trainer.py --output_dir out --bf16 --fsdp")
+    assert (code, report["findings"], report["run"]["precision_used"]) == (0, [], "bf16"), report["reason"]

@@ -145,6 +145,7 @@ def test_the_last_line_that_names_a_dtype_is_its_origin(project, check_json):
         model[2].weight.data = model[2].weight.data.to(torch.float16)
         model[3].to("cuda", torch.float16)
         model.to("cuda")
+        torch.nn.LazyLinear(2).to("cuda").half()
         model(torch.ones(2, device="cuda"))
     """
     _, report = check_json(project(source), "--emulate", "t4", "--no-verify", "-v")

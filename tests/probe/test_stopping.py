@@ -126,3 +126,18 @@ def test_a_rate_that_stays_zero_is_given_up_on(probed):
 
     trace = probed(train)
     assert (trace.stopped.why, trace.progress.updates) == ("gave-up", 0)
+
+
+def test_a_loop_that_skips_every_batch_is_stopped(probed):
+    def train():
+        model = network()
+        optimizer = torch.optim.SGD(model.parameters())
+        for _ in range(100):
+            with torch.autocast("cpu", dtype=torch.float16):
+                loss = model(torch.randn(4, 8) * 1e6).mean()
+            if loss.isfinite():
+                loss.backward()
+                optimizer.step()
+
+    trace = probed(train)
+    assert (trace.stopped.why, trace.nonfinite[0].op.module) == ("failed", "0")

@@ -42,6 +42,8 @@ _DERIVED = """
     get_rng_state_all is_bf16_supported is_tf32_supported set_rng_state_all
 """.split()  # noqa: SIM905
 
+_device_count = 1
+
 
 def _returning(value: object) -> Func:
     return lambda *args, **kwargs: value
@@ -50,6 +52,12 @@ def _returning(value: object) -> Func:
 def _in_place_of(real: Any, func: Func) -> Func:
     """A function object of its own, because dynamo's tables refuse one that stands under two names."""
     return functools.wraps(real, updated=())(lambda *args, **kwargs: func(*args, **kwargs))
+
+
+def have_at_least(count: int) -> None:
+    global _device_count
+    _device_count = max(_device_count, count)
+    replace(torch.cuda, "default_generators", (torch.default_generator,) * _device_count)
 
 
 def _exchange_device(index: int) -> int:
@@ -81,7 +89,7 @@ def _properties(gpu: Gpu) -> SimpleNamespace:
     )
 
 
-def _shared_answers(gpu: Gpu, count: int) -> dict[str, Any]:
+def _shared_answers(gpu: Gpu) -> dict[str, Any]:
     stream = cuda_objects.Stream()
     return {
         **dict.fromkeys(_NOTHING_TO_DO, _returning(None)),
@@ -92,11 +100,11 @@ def _shared_answers(gpu: Gpu, count: int) -> dict[str, Any]:
         **dict.fromkeys(("current_device", "current_device_idx", "current_device_index"), lambda: current_gpu().index),
         **dict.fromkeys(("memory_stats", "host_memory_stats"), lambda device=None: collections.defaultdict(int)),
         "is_available": lambda: True,
-        "device_count": lambda: count,
+        "device_count": lambda: _device_count,
     }
 
 
-def _cuda_answers(gpu: Gpu, count: int) -> dict[str, Any]:
+def _cuda_answers(gpu: Gpu) -> dict[str, Any]:
     return {
         **cuda_objects.tensor_types(),
         **dict.fromkeys(("_exchange_device", "_maybe_exchange_device"), _exchange_device),
@@ -105,7 +113,7 @@ def _cuda_answers(gpu: Gpu, count: int) -> dict[str, Any]:
         "Event": cuda_objects.Event,
         "Stream": cuda_objects.Stream,
         "can_device_access_peer": _returning(False),
-        "default_generators": (torch.default_generator,) * count,
+        "default_generators": (),
         "get_allocator_backend": _returning("native"),
         "get_arch_list": lambda: ["sm_{}{}".format(*gpu.capability)],
         "get_device_capability": _returning(gpu.capability),
@@ -164,9 +172,9 @@ def _save_and_load_on_gpu() -> None:
 
 
 def install(gpu: Gpu, count: int, listener: Listener) -> None:
-    count = max(count, ranks_here())
-    shared = _shared_answers(gpu, count)
-    _answer(torch.cuda, shared | _cuda_answers(gpu, count), listener)
+    shared = _shared_answers(gpu)
+    _answer(torch.cuda, shared | _cuda_answers(gpu), listener)
+    have_at_least(max(count, ranks_here()))
     if hasattr(torch, "accelerator"):
         _answer(torch.accelerator, shared, listener)
         replace(torch._C, "_accelerator_getAccelerator", lambda: torch.device("cuda"))

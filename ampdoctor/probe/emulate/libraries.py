@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ampdoctor.model.gpus import Gpu
-from ampdoctor.probe.emulate import large_weights
+from ampdoctor.probe.emulate import cuda_api, large_weights
 from ampdoctor.probe.emulate.listener import Listener
 from ampdoctor.probe.emulate.registry import around_kernel
 from ampdoctor.probe.imports import when_imported
@@ -66,6 +66,15 @@ def _transformers(modeling: ModuleType) -> None:
     replace(modeling, "caching_allocator_warmup", lambda *args, **kwargs: None)
 
 
+def _lightning(device_parser: ModuleType) -> None:
+    """It is told its devices in the script, where a launcher is told on its command line."""
+
+    @wrap(device_parser, "_sanitize_gpu_ids")
+    def _(sanitize: Func, gpus: list[int], *args: Any, **kwargs: Any) -> Any:
+        cuda_api.have_at_least(max(gpus, default=0) + 1)
+        return sanitize(gpus, *args, **kwargs)
+
+
 def install(gpu: Gpu, listener: Listener) -> None:
     os.environ["USE_HUB_KERNELS"] = "0"
     when_imported("bitsandbytes.cuda_specs", lambda specs: replace(specs, "get_cuda_specs", lambda: None))
@@ -73,3 +82,5 @@ def install(gpu: Gpu, listener: Listener) -> None:
     when_imported("accelerate.utils.environment", lambda environment: _accelerate(environment, gpu))
     when_imported("transformers.utils.import_utils", _hide_triton)
     when_imported("transformers.modeling_utils", _transformers)
+    for package in ("lightning.fabric", "lightning_fabric"):
+        when_imported(f"{package}.utilities.device_parser", _lightning)

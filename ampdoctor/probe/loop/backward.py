@@ -26,6 +26,7 @@ class BackwardWatch:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._nonfinite_written = 0
+        self._took_scaled_gradient = False
         self.depth = 0
         self.nested = False
         """A reentrant checkpoint is running the backward of what it recomputed."""
@@ -49,6 +50,7 @@ class BackwardWatch:
 
         @wrap(torch.autograd, "grad")
         def _(grad: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            self._took_scaled_gradient |= session.scaler.has_scaled_loss and not self.depth
             return self._run(grad, args, kwargs)
 
     def _run(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -69,6 +71,9 @@ class BackwardWatch:
         unscaled, scale = session.scaler.take_scaled_loss()
         tensor = unscaled if unscaled is not None else next(iter(roots), None)
         loss = _Loss(values.readable(tensor) if tensor is not None else None, scale)
+        # A gradient penalty puts scaled gradients in the loss, which then overflows while the scaler calibrates.
+        loss.may_be_calibrating = self._took_scaled_gradient and not loss.finite
+        self._took_scaled_gradient = False
         caller = sites.caller()
         session.tally.record(
             Call(
@@ -76,7 +81,7 @@ class BackwardWatch:
                 site=caller.site,
                 direct=caller.direct,
                 scaled=scale is not None,
-                value=loss.value,
+                value=None if loss.may_be_calibrating else loss.value,
                 scale=scale,
             )
         )
@@ -89,11 +94,14 @@ class BackwardWatch:
         session.replay.backward_ended(loss.tensor, loss.scale is not None)
         reached = session.weights.backward_ended(loss.scale)
         session.autocast.backward_ended(reached)
-        if loss.tensor is not None and not loss.finite:
-            self._blame([tag_of(loss.tensor).reading], None)
+        reading = tag_of(loss.tensor).reading if loss.tensor is not None else None
+        first = reading.culprit.row if reading and reading.culprit else None
+        calibrating = loss.may_be_calibrating and (first is None or first.phase == "backward")
+        if not loss.finite:
+            self._blame([reading], loss.scale if calibrating else None)
         else:
             self._blame(session.weights.readings_of_nonfinite_gradients(), loss.scale)
-        session.tally.backward_ended(loss.value)
+        session.tally.backward_ended(None if calibrating else loss.value)
 
     def blame_unused_loss(self) -> None:
         """A script may test its loss for NaN and give up, without any backward pass."""
@@ -125,3 +133,4 @@ class _Loss:
         self.scale = scale
         self.value = None if tensor is None else float(tensor.float().mean())
         self.finite = self.value is None or math.isfinite(self.value)
+        self.may_be_calibrating = False

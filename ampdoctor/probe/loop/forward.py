@@ -79,6 +79,9 @@ class ForwardWatch:
         session.begin_training()
         session.replay.forward_begins()
         session.tally.forward_begins()
+        if torch.is_grad_enabled():
+            with session.shielded():
+                session.tally.check_unused_loss()
         caller = sites.caller()
         if (id(caller.site), place) not in self._entries:
             self._entries.add((id(caller.site), place))

@@ -47,12 +47,14 @@ def describe_parameters(session: Session) -> Parameters:
         history, holding = session.weights.history(tensor), held.get(id(tensor), _Held())
         late = place is not None and first_optimizer.get(id(place.root), 1 << 30) < history.optimizers_before
         grad_dtype = tensor.grad.dtype if tensor.is_leaf and tensor.grad is not None else history.grad_dtype
+        # A GAN freezes each of its models for a part of every step.
+        had_gradient = (grad_dtype if place is None else history.grad_dtype) is not None
         items.append(
             Parameter(
                 name=name,
                 dtype=values.dtype_name(tensor.dtype),
                 size=getattr(tensor, "ds_numel", tensor.numel()),
-                trainable=tensor.requires_grad or (place is None and grad_dtype is not None),
+                trainable=tensor.requires_grad or had_gradient,
                 origin=origin_of(tensor),
                 quantized=type(tensor).__name__ in _QUANTIZED_CLASSES,
                 in_model=place is not None,

@@ -35,6 +35,10 @@ class ScalerWatch:
         when_imported("torch.distributed.fsdp.sharded_grad_scaler", lambda fsdp: self._follow(fsdp.ShardedGradScaler))
         self._follow_clipping()
 
+    @property
+    def has_scaled_loss(self) -> bool:
+        return self._scaled[1] is not None
+
     def loss_scaled(self, loss: torch.Tensor | None, scale: float | None) -> None:
         self._scaled = (None if loss is None else loss.detach(), scale)
 

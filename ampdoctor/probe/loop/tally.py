@@ -20,6 +20,7 @@ Stage = Literal["loading", "forward", "backward", "update"]
 SPARE_ATTEMPTS = 30
 MOST_BACKWARDS_PER_ATTEMPT = 1100
 _FRUITLESS_ATTEMPTS = 3
+_FORWARDS_PER_LOOK = 7
 _ATTEMPTS_KEPT = 40
 _CALLS_KEPT_PER_ATTEMPT = 24
 
@@ -32,7 +33,7 @@ class Tally:
         self._stage: Stage = "loading"
         self._loss: float | None = None
         self._skipped = self._manual_updates = 0
-        self._nonfinite_attempts = self._fruitless_attempts = 0
+        self._nonfinite_attempts = self._fruitless_attempts = self._bad_looks = 0
         self._backwards_since_attempt = self._calls_since_attempt = 0
         self._finite_loss = True
         self._collapsed = False
@@ -52,6 +53,16 @@ class Tally:
         self._session.optimizers.stepping[1:] = []
         self._session.endings.pass_begins()
         self._enter("forward")
+
+    def check_unused_loss(self) -> None:
+        """A loop that skips each batch whose loss is not finite would otherwise run until the time-out."""
+        if self.backwards or self.forwards % _FORWARDS_PER_LOOK:
+            return
+        ranges = self._session.ranges
+        ranges.read()
+        self._bad_looks = self._bad_looks + 1 if ranges.last_scalar and ranges.last_scalar.culprit else 0
+        if self._bad_looks >= _FRUITLESS_ATTEMPTS:
+            self._stop("failed", "the loss was not finite")
 
     def backward_begins(self) -> None:
         if self._backwards_since_attempt and not self._session.optimizers.stepping:

@@ -43,4 +43,5 @@ def follow_raw_copy(target: Tag, source: Tag) -> None:
 
 def _origin_here(how: Literal["created", "array", "cast"], in_module: bool) -> Origin:
     caller = sites.caller()
-    return Origin(how=how, site=caller.site, call=caller.call, library=caller.library, in_forward=in_module)
+    library = "" if caller.casts_directly else caller.library
+    return Origin(how=how, site=caller.site, call=caller.call, library=library, in_forward=in_module)

@@ -10,7 +10,7 @@ import torch
 from ampdoctor.model.tensors import Origin
 from ampdoctor.probe import sites
 from ampdoctor.probe.ops.tags import set_origin
-from ampdoctor.probe.patching import wrap
+from ampdoctor.probe.patching import wrap_tensor_method
 from ampdoctor.probe.values import HALF
 
 if TYPE_CHECKING:
@@ -18,17 +18,15 @@ if TYPE_CHECKING:
 
 
 def follow_repeated_casts(session: Session) -> None:
-    """Call it before any library is imported, as some keep tables of torch's methods."""
-
     def cast(method: Callable[..., Any], tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         result = method(tensor, *args, **kwargs)
         if session.tally.forwards or not isinstance(result, torch.Tensor) or tensor.dtype not in HALF:
             return result
         names_it = method.__name__ != "to" or any(each is tensor.dtype for each in (*args, *kwargs.values()))
-        if names_it and result.dtype is tensor.dtype and (caller := sites.caller()).direct:
+        if names_it and result.dtype is tensor.dtype and (caller := sites.caller()).casts_directly:
             with session.shielded():
                 set_origin(result, Origin(how="cast", site=caller.site, call=caller.call))
         return result
 
     for name in ("half", "bfloat16", "to"):
-        wrap(torch.Tensor, name)(cast)
+        wrap_tensor_method(torch.Tensor, name, cast)
