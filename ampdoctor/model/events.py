@@ -27,6 +27,7 @@ Event = (
     | tensors.Ops
     | tensors.FailedOp
     | tensors.FirstNonFinite
+    | tensors.AbsorbedOverflow
     | tensors.InexactPositions
     | tensors.Replay
     | training.Request

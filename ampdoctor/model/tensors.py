@@ -133,6 +133,14 @@ class FirstNonFinite:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class AbsorbedOverflow:
+    """The first forward op to make an fp16 inf of finite inputs, in a pass whose loss was finite all the same."""
+
+    op: Op
+    input_magnitude: float
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class InexactPositions:
     """A range of whole numbers was put in a dtype that cannot count that high."""
 

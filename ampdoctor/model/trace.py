@@ -7,7 +7,17 @@ from typing import TypeVar
 from ampdoctor.model.events import Event
 from ampdoctor.model.process import Changed, Crash, Environment, Progress, Source, Stopped, Warned
 from ampdoctor.model.setup import Framework, Setup
-from ampdoctor.model.tensors import FailedOp, FirstNonFinite, InexactPositions, Op, Ops, Parameter, Parameters, Replay
+from ampdoctor.model.tensors import (
+    AbsorbedOverflow,
+    FailedOp,
+    FirstNonFinite,
+    InexactPositions,
+    Op,
+    Ops,
+    Parameter,
+    Parameters,
+    Replay,
+)
 from ampdoctor.model.training import (
     Attempt,
     Autocast,
@@ -38,6 +48,7 @@ class Trace:
     parameters: tuple[Parameter, ...]
     ops: tuple[Op, ...]
     nonfinite: tuple[FirstNonFinite, ...]
+    absorbed_overflow: AbsorbedOverflow | None
     inexact_positions: tuple[InexactPositions, ...]
     replays: tuple[Replay, ...]
     requests: tuple[Request, ...]
@@ -75,6 +86,7 @@ class Trace:
             parameters=(last(Parameters) or Parameters(items=())).items,
             ops=(last(Ops) or Ops(items=())).items,
             nonfinite=every(FirstNonFinite),
+            absorbed_overflow=last(AbsorbedOverflow),
             inexact_positions=every(InexactPositions),
             replays=every(Replay),
             requests=every(Request),

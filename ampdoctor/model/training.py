@@ -125,6 +125,8 @@ class Call:
     value: float | None = None
     """The loss before scaling, or the limit of a clip."""
     scale: float | None = None
+    unscaled_backward: Site | None = None
+    """For `unscale` and `scaler-step`, a backward pass that added to these gradients with no loss scale."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -104,6 +104,9 @@ def fp32_master_weights(trace: Trace, parameters: Sequence[Parameter]) -> tuple[
         frozen_base = all(not each.trainable for each in trace.parameters if each.origin and each.origin.library)
         if not frozen_base:
             return (train_adapters(trace),)
+    if trace.request and str(trace.request.settings.get("precision")).endswith("16-true"):
+        mixed = Fix("use mixed precision", f"Use {remedies.precision_setting(setup, setup.precision or 'bfloat16')}.")
+        return (edits.edited(mixed, *tell_framework(trace, setup.precision)),)
     origins = [origin for origin, _ in seen.by_origin(parameters)]
     at_source = load_in_fp32(trace, origins)
     # Widening at the source would also widen the frozen weights that were set there.

@@ -6,6 +6,9 @@ Models that were pretrained in bf16, such as the T5 family, often have activatio
 original SDXL VAE, and so do large sums of squares. The unscaled loss itself is not finite, and the same run is fine in
 fp32 or bf16.
 
+A norm may divide by the inf and give zeros. The loss then stays finite, and the layers below get no gradient. That is
+reported when the gradients are also far from those of an fp32 replay.
+
 ## How to fix it
 
 Train in bf16 if the GPU has it. Otherwise keep the module that overflows in fp32, or train in fp32.
@@ -28,10 +31,13 @@ from ampdoctor.model.finding import Finding, Fix, Label, Severity
 from ampdoctor.model.setup import Setup
 from ampdoctor.rulekit import (
     clues,
+    drift,
     labels,
     losses,
+    phrases,
     remedies,
     repairs,
+    seen,
 )
 from ampdoctor.rulekit.rule import Harmful, Rule
 from ampdoctor.rulekit.wordings import Hit
@@ -135,9 +141,26 @@ def _(trace: Trace) -> Iterator[Finding]:
             labels.first_nonfinite_text(first),
             "" if in_fp32 is None else f"the same batch gives a loss of {in_fp32:.4g} in fp32",
         ),
-        fixes=(
-            *repairs.switch_to_bf16(trace),
-            repairs.train_in_fp32(trace),
-            remedies.compute_in_fp32(first.op.module or "that line"),
-        ),
+        fixes=repairs_for(trace, first.op.module),
     )
+
+
+@rule.in_trace
+def _(trace: Trace) -> Iterator[Finding]:
+    overflow = trace.absorbed_overflow
+    is_compared = any(replay.gradients for replay in trace.replays)
+    # The loss times the loss scale may overflow while the scaler calibrates.
+    if overflow is None or not is_compared or overflow.op.site in [call.site for call in seen.calls(trace, "scale")]:
+        return
+    if any(not attempt.finite_loss for attempt in trace.attempts) or not (found := drift.worst_drift(trace)):
+        return
+    yield Finding(
+        f"{labels.op_text(overflow.op)} goes outside the range of fp16, and a later op hides the inf",
+        labels=(Label(overflow.op.site, "the first inf is made under this line"), labels.half_source(trace)),
+        evidence=(f"its inputs were finite, and at most {phrases.figure(overflow.input_magnitude)}", *found.evidence()),
+        fixes=repairs_for(trace, overflow.op.module),
+    )
+
+
+def repairs_for(trace: Trace, module: str) -> tuple[Fix, ...]:
+    return *repairs.switch_to_bf16(trace), repairs.train_in_fp32(trace), remedies.compute_in_fp32(module or "that line")

@@ -6,6 +6,9 @@ Each update takes `scale(loss).backward()` once or more, at most one `unscale_(o
 one `update()`. Clipping on every micro-batch unscales twice. A missing `update()` raises only in the second iteration.
 A checkpoint that was saved with the scaler off holds no state to load.
 
+One slip raises nothing: a `backward()` that misses `scaler.scale`, beside one that has it. The scaler still divides
+those gradients by the scale, so that loss stops counting.
+
 ## How to fix it
 
 Unscale and clip once per optimizer step, and end each step with `scaler.update()`. With accelerate, clip only
@@ -30,6 +33,7 @@ from ampdoctor.rulekit import (
     edits,
     labels,
     seen,
+    source_lines,
 )
 from ampdoctor.rulekit.rule import Rule
 from ampdoctor.rulekit.wordings import Hit
@@ -159,3 +163,23 @@ def _(trace: Trace) -> Iterator[Finding]:
     if all(mark.site != failure.site for mark in marks):
         marks = (*marks, failure)
     yield Finding(message, labels=marks, evidence=(labels.error_text(trace),), fixes=fixes, explains_crash=True)
+
+
+@rule.in_trace
+def _(trace: Trace) -> Iterator[Finding]:
+    step = next((call for call in trace.calls if call.unscaled_backward and (call.scale or 1) > 1), None)
+    scales_by_hand = any(source_lines.lines_matching(trace, r"\*\s*[\w.]+(get_scale\(|\._scale)|get_scale\(\)\s*\*"))
+    if step is None or scales_by_hand:
+        return
+    name, site = step.scaler_name, step.unscaled_backward
+    scaling = edits.rewrite(site, f"{name}.scale($receiver).backward($arguments)", of=("backward",)) if name else None
+    if trace.setup.framework == "accelerate":
+        fix = Fix("let accelerate run backward", "Use `accelerator.backward(loss)`, which scales the loss.")
+    else:
+        fix = edits.edited(scale_the_loss(), scaling)
+    yield Finding(
+        f"a loss is not scaled, yet the scaler divides its gradients by {step.scale:g}",
+        labels=(Label(site, "this loss is not scaled"), Label(step.site, "its gradients are unscaled here")),
+        evidence=("the loss then has next to no effect on the update",),
+        fixes=(fix,),
+    )

@@ -146,3 +146,20 @@ def test_evaluation_under_inference_mode_before_training(probed):
             optimizer.step()
 
     assert probed(train).stopped.why == "trained"
+
+
+@pytest.mark.parametrize("by_surrogate", [False, True])
+def test_scaled_gradients_that_are_passed_on_count_as_scaled(probed, by_surrogate):
+    def train():
+        model = nn.Linear(4, 4)
+        optimizer, scaler = torch.optim.SGD(model.parameters()), torch.amp.GradScaler("cpu")
+        while True:
+            hidden = model(torch.ones(2, 4))
+            cached = hidden.detach().requires_grad_()
+            scaler.scale(cached.square().mean()).backward()
+            (hidden * cached.grad).sum().backward() if by_surrogate else hidden.backward(cached.grad)
+            scaler.step(optimizer)
+            scaler.update()
+
+    trace = probed(train)
+    assert trace.stopped.why == "trained" and not any(call.unscaled_backward for call in trace.calls)

@@ -14,6 +14,7 @@ import torch
 from ampdoctor.model.training import Request, Setting
 from ampdoctor.probe import sites
 from ampdoctor.probe.adapters.config_files import record_config_file
+from ampdoctor.probe.loop.scaled_losses import Scaling
 from ampdoctor.probe.patching import wrap
 
 if TYPE_CHECKING:
@@ -93,7 +94,7 @@ def _follow_engine(session: Session, module: ModuleType) -> None:
         tracked = session.optimizers.track(engine.basic_optimizer)
         tracked.driven = [weight for weight in engine.module.parameters() if weight.requires_grad]
         if isinstance(loss, torch.Tensor):
-            session.scaler.loss_scaled(loss, _scale_of(engine))
+            session.backward.scaled_by_engine = Scaling(loss.detach(), _scale_of(engine))
 
     def backward(function: Func, engine: Any, loss: Any, *args: Any, **kwargs: Any) -> Any:
         if not (session.journal.open and _keeps_copies(engine)):

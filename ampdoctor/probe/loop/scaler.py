@@ -10,6 +10,7 @@ import torch
 from ampdoctor.model.training import Call, Scaler
 from ampdoctor.probe import internals, sites, values
 from ampdoctor.probe.imports import when_imported
+from ampdoctor.probe.loop import scaled_losses
 from ampdoctor.probe.ops.kinds import tensors_in
 from ampdoctor.probe.patching import Wrapper, wrap
 
@@ -24,9 +25,8 @@ _LADDER = (2.0**10, 2.0**5, 1.0, LOWEST_SCALE)
 class ScalerWatch:
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._scaled: tuple[torch.Tensor | None, float | None] = (None, None)
         self._names: dict[int, str] = {}
-        self._overflowed = self._has_seen_one = False
+        self._overflowed = self.is_in_use = False
         self.stepping_at: float | None = None
         """The scale, while `scaler.step` runs."""
 
@@ -35,13 +35,6 @@ class ScalerWatch:
         when_imported("torch.distributed.fsdp.sharded_grad_scaler", lambda fsdp: self._follow(fsdp.ShardedGradScaler))
         self._follow_clipping()
 
-    @property
-    def has_scaled_loss(self) -> bool:
-        return self._scaled[1] is not None
-
-    def loss_scaled(self, loss: torch.Tensor | None, scale: float | None) -> None:
-        self._scaled = (None if loss is None else loss.detach(), scale)
-
     def lower_scale(self, scale: float, lowest: float = LOWEST_SCALE) -> float:
         """Halving from 65536 can take twenty attempts, and never ends if no scale works."""
         lower = next((rung for rung in _LADDER if lowest <= rung < scale), None)
@@ -49,10 +42,6 @@ class ScalerWatch:
             return scale
         self._session.journal.changed("after a skipped update, the loss scale was lowered faster than by halving")
         return lower
-
-    def take_scaled_loss(self) -> tuple[torch.Tensor | None, float | None]:
-        scaled, self._scaled = self._scaled, (None, None)
-        return scaled
 
     def _follow(self, scaler_class: type) -> None:
         session = self._session
@@ -70,14 +59,15 @@ class ScalerWatch:
                 asked = bool(args[5] if len(args) > 5 else kwargs.get("enabled", True))
                 described = Scaler(site=caller.site, asked=asked, enabled=scaler.is_enabled(), direct=caller.direct)
                 session.tally.record(described)
-                self._has_seen_one = True
+                self.is_in_use |= described.enabled
 
         @wrap_own("scale")
         def _(scale: Callable[..., Any], scaler: Any, outputs: Any) -> Any:
             result = scale(scaler, outputs)
             if self._is_live(scaler):
                 with session.shielded():
-                    self.loss_scaled(next(iter(tensors_in([outputs])), None), _scale_of(scaler))
+                    for loss, scaled in zip(tensors_in([outputs]), tensors_in([result]), strict=False):
+                        scaled_losses.mark(scaled, scaled_losses.Scaling(loss.detach(), _scale_of(scaler)))
                     self._record("scale", scaler)
             return result
 
@@ -165,11 +155,12 @@ class ScalerWatch:
     ) -> None:
         caller = sites.caller()
         # Under `watch`, it may have been built before the probe came.
-        if not self._has_seen_one:
-            self._has_seen_one = True
+        if not self.is_in_use:
+            self.is_in_use = True
             self._session.tally.record(Scaler(site=caller.site, asked=True, enabled=True, direct=caller.direct))
         if id(caller.site) not in self._names:
             self._names[id(caller.site)] = sites.name_of(scaler, caller.frame)
+        held = self._session.optimizers.track(optimizer).tensors if optimizer is not None else []
         self._session.tally.record(
             Call(
                 kind=kind,
@@ -178,6 +169,7 @@ class ScalerWatch:
                 optimizer=None if optimizer is None else self._session.optimizers.index_of(optimizer),
                 scaler_name=self._names[id(caller.site)],
                 scale=_scale_of(scaler),
+                unscaled_backward=self._session.weights.unscaled_backward_in(held),
             )
         )
 

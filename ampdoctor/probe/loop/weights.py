@@ -33,6 +33,8 @@ class History:
     """The range of its gradient after the last backward pass, until the next update."""
     scale: float | None = None
     """The loss scale that is still in that gradient."""
+    unscaled_backward: Site | None = None
+    """A pass with no loss scale that added to that gradient."""
     added_at: Site | None = None
     optimizers_before: int = 0
 
@@ -66,7 +68,10 @@ class Weights:
         history.added_at, history.optimizers_before = site, optimizers
 
     def backward_begins(self) -> None:
-        self.note_starting_values(self.trainable())
+        trainable = self.trainable()
+        self.note_starting_values(trainable)
+        if self._session.scaler.is_in_use:
+            self._forget_cleared(trainable)
         self.in_flight.expect([weight for each in self._session.optimizers.tracked for weight in each.driven])
 
     def note_starting_values(self, tensors: list[torch.Tensor]) -> None:
@@ -75,7 +80,7 @@ class Weights:
             if history.start is None and (plain := values.readable(tensor)) is not None:
                 history.start = Fingerprint.of(plain)
 
-    def backward_ended(self, scale: float | None) -> set[int]:
+    def backward_ended(self, scale: float | None, site: Site | None) -> set[int]:
         """Returns the identities of the tensors whose gradient this pass changed."""
         reached = set()
         for tensor, bounds in self._gradient_ranges(self.trainable()):
@@ -83,6 +88,7 @@ class Weights:
             if bounds != history.gradient and not (history.gradient is None and bounds == (0, 0)):
                 reached.add(id(tensor))
                 history.scale = scale
+                history.unscaled_backward = site if scale is None else history.unscaled_backward
             self._see_gradient(tensor, bounds)
         self._see_arrivals()
         return reached
@@ -96,6 +102,17 @@ class Weights:
             self.history(arrival.weight).grad_dtype = arrival.dtype
             if not math.isfinite(_magnitude((low, high))):
                 self._nonfinite_in_flight.insert(0, arrival.reading)
+
+    def unscaled_backward_in(self, tensors: list[torch.Tensor]) -> Site | None:
+        self._forget_cleared(tensors)
+        return next(filter(None, (self.history(tensor).unscaled_backward for tensor in tensors)), None)
+
+    def _forget_cleared(self, tensors: list[torch.Tensor]) -> None:
+        marked = [tensor for tensor in tensors if self.history(tensor).unscaled_backward]
+        kept = {id(tensor) for tensor, bounds in self._gradient_ranges(marked) if bounds != (0, 0)}
+        for tensor in marked:
+            if id(tensor) not in kept:
+                self.history(tensor).unscaled_backward = None
 
     def unscaled(self, optimizer: torch.optim.Optimizer) -> None:
         for group in optimizer.param_groups:
@@ -139,7 +156,7 @@ class Weights:
     def attempted(self, tensors: list[torch.Tensor], *, applied: bool) -> None:
         for tensor in tensors:
             history = self.history(tensor)
-            history.gradient = history.scale = None
+            history.gradient = history.scale = history.unscaled_backward = None
             if applied and (plain := values.readable(tensor)) is not None:
                 tag_of(plain).reading = None
 

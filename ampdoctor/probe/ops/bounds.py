@@ -1,6 +1,6 @@
 """Holds the least and greatest values of many tensors in one buffer on their device, so that one copy reads them all.
 
-A pair of tiny tensors for each op would also pin the heap between the activations, and raise the peak memory by a third.
+A pair of tiny tensors for each op would also pin the heap between the activations, and raise the peak memory.
 """
 
 import torch

@@ -16,6 +16,7 @@ _MASK_MAKERS = frozenset({
     "fill", "fill_", "full", "full_like", "index_put_", "lift_fresh", "masked_fill", "masked_fill_", "new_full",
     "scalar_tensor", "where",
 })  # fmt: skip
+_SINGULAR = ("div", "log", "reciprocal", "rsqrt")
 
 
 class Reading:
@@ -48,6 +49,7 @@ class Ranges:
         self._bounds: dict[tuple[torch.device, torch.dtype], Bounds] = {}
         self._lock = threading.RLock()
         self.last_scalar: Reading | None = None
+        self.first_overflow: Reading | None = None
 
     def of_input(self, tensor: torch.Tensor, tag: Tag) -> Reading:
         """Measures a tensor that no op was seen to make."""
@@ -85,6 +87,8 @@ class Ranges:
             for reading in unread:
                 reading.low, reading.high = next(pairs[reading.bounds])
                 _interpret(reading)
+                if reading.culprit is reading and self.first_overflow is None and _is_fp16_overflow(reading):
+                    self.first_overflow = reading
                 reading.bounds, reading.inputs = None, ()
 
 
@@ -104,6 +108,13 @@ def _interpret(reading: Reading) -> None:
         if inherited is None and UNINITIALISED not in reading.inputs:
             magnitudes = (source.magnitude for source in reading.inputs)
             reading.input_magnitude = max(filter(math.isfinite, magnitudes), default=0.0)
+
+
+def _is_fp16_overflow(reading: Reading) -> bool:
+    row = reading.row
+    if row is None or row.phase != "forward" or row.outputs[0] is not torch.float16 or math.isnan(reading.high):
+        return False
+    return bool(reading.input_magnitude) and row.name not in _MASK_MAKERS and not row.name.startswith(_SINGULAR)
 
 
 def _is_mask(reading: Reading) -> bool:
