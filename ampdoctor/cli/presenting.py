@@ -64,6 +64,13 @@ class Presenter(Observer):
 
     def present(self, report: Report) -> None:
         self._progress.clear()
+        try:
+            self._print(report)
+        finally:
+            # Also when a pipe, as to `head`, has closed.
+            self._write_files(report)
+
+    def _print(self, report: Report) -> None:
         if self._format == "text":
             lines = report_lines(report, width_of(self._stream), verbose=self._verbose)
             show(lines[self._lines_shown :], self._stream)
@@ -73,6 +80,8 @@ class Presenter(Observer):
             click.echo(FORMATS[self._format](report, self._verbose).encode(), nl=False)
         if self._prints_patch:
             click.echo(report.patch, nl=False)
+
+    def _write_files(self, report: Report) -> None:
         for file in self._files:
             file.write(FORMATS[file.format](report, self._verbose))
         if "github" in (self._format, *(file.format for file in self._files)):

@@ -6,7 +6,6 @@ Readers ignore kinds and fields that they do not know, and new fields have defau
 import dataclasses
 import json
 import math
-import types
 import typing
 from functools import cache
 from typing import Any
@@ -68,13 +67,20 @@ def to_plain(value: Any) -> Any:
 
 
 def from_plain(kind: Any, value: Any) -> Any:
-    if isinstance(value, list):
-        item = typing.get_args(kind)[0]
-        return tuple(from_plain(item, each) for each in value)
+    """Raises TypeError or ValueError for a value that does not fit its field."""
+    if type(None) in typing.get_args(kind):
+        return None if value is None else from_plain(typing.get_args(kind)[0], value)
+    if isinstance(value, list) and typing.get_origin(kind) is tuple:
+        return tuple(from_plain(typing.get_args(kind)[0], each) for each in value)
     if isinstance(value, dict) and dataclasses.is_dataclass(kind) and isinstance(kind, type):
         fields = _field_types(kind)
         return kind(**{name: from_plain(fields[name], item) for name, item in value.items() if name in fields})
-    return float(value) if kind is float and value is not None else value
+    if kind is float:
+        return float(value)
+    expected = str if typing.get_origin(kind) is typing.Literal else typing.get_origin(kind) or kind
+    if not isinstance(value, expected):
+        raise TypeError(f"expected {kind}, not {value!r}")
+    return value
 
 
 @cache
@@ -84,8 +90,4 @@ def _defaults(kind: Any) -> tuple[tuple[str, Any], ...]:
 
 @cache
 def _field_types(kind: Any) -> dict[str, Any]:
-    return {name: _without_none(hint) for name, hint in typing.get_type_hints(kind).items()}
-
-
-def _without_none(hint: Any) -> Any:
-    return typing.get_args(hint)[0] if isinstance(hint, types.UnionType) else hint
+    return typing.get_type_hints(kind)

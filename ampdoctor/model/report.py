@@ -36,8 +36,6 @@ class Ignored:
 
     finding: Finding
     reason: str
-    in_source: bool = False
-    """A comment asked for it, not a setting."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

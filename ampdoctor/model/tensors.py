@@ -40,7 +40,6 @@ class Parameter:
     """Where it was added to a model whose optimizer had been built already."""
     grad_dtype: str | None = None
     """None if it never had a gradient."""
-    grad_nonzero: bool = False
     state_dtypes: tuple[str, ...] = ()
     weight_bytes: int = 0
     state_bytes: int = 0

@@ -27,7 +27,6 @@ class Load:
     site: Site | None
     call: str
     source: str = ""
-    asked_dtype: str | None = None
     quantization: Quantization | None = None
     compute_dtype: str | None = None
     quantization_site: Site | None = None
@@ -106,7 +105,6 @@ class Optimizer:
     """It comes from a library whose optimizers round their updates plainly."""
     adaptive: bool = False
     eps: float | None = None
-    fused: bool = False
     peak_lr: float | None = None
     updates: int = 0
 

@@ -32,7 +32,7 @@ def sift(findings: Iterable[Finding], sources: Mapping[str, str], options: Optio
         elif not options.reports(finding.rule):
             yield Ignored(finding=finding, reason="it is not in `select`")
         elif place := _comment_on(finding, comments):
-            yield Ignored(finding=finding, reason=f"a comment at {place} says so", in_source=True)
+            yield Ignored(finding=finding, reason=f"a comment at {place} says so")
         else:
             yield finding
 

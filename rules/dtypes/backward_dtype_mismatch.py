@@ -20,15 +20,7 @@ from ampdoctor.model.explanation import Fit, Lead
 from ampdoctor.model.failure import Failure, in_library
 from ampdoctor.model.finding import Finding, Fix, Label, Severity
 from ampdoctor.model.setup import Setup
-from ampdoctor.rulekit import (
-    clues,
-    edits,
-    labels,
-    messages,
-    mismatches,
-    remedies,
-    repairs,
-)
+from ampdoctor.rulekit import clues, edits, labels, messages, mismatches, remedies, repairs
 from ampdoctor.rulekit.rule import Rule
 from ampdoctor.rulekit.wordings import Hit
 

@@ -17,14 +17,7 @@ from typing import TYPE_CHECKING
 
 from ampdoctor.model.failure import Failure
 from ampdoctor.model.finding import Finding, Fix, Severity
-from ampdoctor.rulekit import (
-    edits,
-    labels,
-    messages,
-    mismatches,
-    repairs,
-    source_lines,
-)
+from ampdoctor.rulekit import edits, labels, messages, mismatches, repairs, source_lines
 from ampdoctor.rulekit.rule import Harmful, Rule
 from ampdoctor.rulekit.wordings import Hit
 

@@ -22,14 +22,7 @@ from typing import TYPE_CHECKING
 
 from ampdoctor.model.failure import Failure, in_library
 from ampdoctor.model.finding import Finding, Fix, Severity
-from ampdoctor.rulekit import (
-    clues,
-    edits,
-    messages,
-    mismatches,
-    repairs,
-    source_lines,
-)
+from ampdoctor.rulekit import clues, edits, messages, mismatches, repairs, source_lines
 from ampdoctor.rulekit.rule import Rule
 from ampdoctor.rulekit.wordings import Hit
 

@@ -24,15 +24,7 @@ from typing import TYPE_CHECKING
 from ampdoctor.model.explanation import Fit, Lead
 from ampdoctor.model.failure import Failure
 from ampdoctor.model.finding import Finding, Fix, Severity
-from ampdoctor.rulekit import (
-    clues,
-    labels,
-    messages,
-    phrases,
-    remedies,
-    repairs,
-    seen,
-)
+from ampdoctor.rulekit import clues, labels, messages, phrases, remedies, repairs, seen
 from ampdoctor.rulekit.rule import Rule
 from ampdoctor.rulekit.wordings import HALF, Hit
 

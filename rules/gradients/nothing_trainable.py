@@ -22,16 +22,7 @@ from ampdoctor.model.explanation import Fit, Lead
 from ampdoctor.model.failure import Failure
 from ampdoctor.model.finding import Finding, Fix, Label, Severity
 from ampdoctor.model.setup import Setup
-from ampdoctor.rulekit import (
-    clues,
-    edits,
-    labels,
-    losses,
-    messages,
-    remedies,
-    seen,
-    source_lines,
-)
+from ampdoctor.rulekit import clues, edits, labels, losses, messages, remedies, seen, source_lines
 from ampdoctor.rulekit.rule import Rule
 from ampdoctor.rulekit.wordings import Hit
 

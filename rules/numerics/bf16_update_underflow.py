@@ -25,12 +25,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from ampdoctor.model.finding import Finding, Fix, Label, Severity
-from ampdoctor.rulekit import (
-    labels,
-    phrases,
-    repairs,
-    seen,
-)
+from ampdoctor.rulekit import labels, phrases, repairs, seen
 from ampdoctor.rulekit.rule import MissingFacts, Rule
 
 if TYPE_CHECKING:

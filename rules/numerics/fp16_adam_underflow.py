@@ -23,16 +23,7 @@ from typing import TYPE_CHECKING
 from ampdoctor.model.explanation import Fit, Lead
 from ampdoctor.model.failure import Failure
 from ampdoctor.model.finding import Finding, Fix, Label, Severity
-from ampdoctor.rulekit import (
-    clues,
-    edits,
-    labels,
-    losses,
-    phrases,
-    remedies,
-    repairs,
-    seen,
-)
+from ampdoctor.rulekit import clues, edits, labels, losses, phrases, remedies, repairs, seen
 from ampdoctor.rulekit.rule import Rule
 
 if TYPE_CHECKING:

@@ -29,16 +29,7 @@ from ampdoctor.model.explanation import Fit, Lead
 from ampdoctor.model.failure import Failure
 from ampdoctor.model.finding import Finding, Fix, Label, Severity
 from ampdoctor.model.setup import Setup
-from ampdoctor.rulekit import (
-    clues,
-    drift,
-    labels,
-    losses,
-    phrases,
-    remedies,
-    repairs,
-    seen,
-)
+from ampdoctor.rulekit import clues, drift, labels, losses, phrases, remedies, repairs, seen
 from ampdoctor.rulekit.rule import Harmful, Rule
 from ampdoctor.rulekit.wordings import Hit
 

@@ -17,12 +17,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from ampdoctor.model.finding import Finding, Label, Severity
-from ampdoctor.rulekit import (
-    labels,
-    measures,
-    phrases,
-    repairs,
-)
+from ampdoctor.rulekit import labels, measures, phrases, repairs
 from ampdoctor.rulekit.rule import Rule
 
 if TYPE_CHECKING:

@@ -21,10 +21,7 @@ from typing import TYPE_CHECKING
 
 from ampdoctor.model.failure import Failure
 from ampdoctor.model.finding import Finding, Fix, Label, Severity
-from ampdoctor.rulekit import (
-    edits,
-    seen,
-)
+from ampdoctor.rulekit import edits, seen
 from ampdoctor.rulekit.rule import Harmful, Rule
 from ampdoctor.rulekit.wordings import Hit
 

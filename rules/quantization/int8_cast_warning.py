@@ -22,9 +22,7 @@ from typing import TYPE_CHECKING
 
 from ampdoctor.model.failure import Failure
 from ampdoctor.model.finding import Finding, Fix, Severity
-from ampdoctor.rulekit import (
-    seen,
-)
+from ampdoctor.rulekit import seen
 from ampdoctor.rulekit.rule import Rule
 from ampdoctor.rulekit.wordings import Hit
 

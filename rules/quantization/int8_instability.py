@@ -24,11 +24,7 @@ from typing import TYPE_CHECKING
 from ampdoctor.model.explanation import Fit, Lead
 from ampdoctor.model.failure import Failure
 from ampdoctor.model.finding import Finding, Label, Severity
-from ampdoctor.rulekit import (
-    losses,
-    remedies,
-    seen,
-)
+from ampdoctor.rulekit import losses, remedies, seen
 from ampdoctor.rulekit.rule import Rule
 
 if TYPE_CHECKING:

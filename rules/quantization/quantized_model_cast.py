@@ -23,14 +23,7 @@ from typing import TYPE_CHECKING
 from ampdoctor.model.failure import Failure
 from ampdoctor.model.finding import Finding, Fix, Label, Severity
 from ampdoctor.model.setup import Setup
-from ampdoctor.rulekit import (
-    clues,
-    edits,
-    labels,
-    remedies,
-    seen,
-    source_lines,
-)
+from ampdoctor.rulekit import clues, edits, labels, remedies, seen, source_lines
 from ampdoctor.rulekit.rule import Rule
 from ampdoctor.rulekit.wordings import Hit
 

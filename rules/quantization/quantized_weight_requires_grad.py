@@ -23,12 +23,7 @@ from typing import TYPE_CHECKING
 
 from ampdoctor.model.failure import Failure
 from ampdoctor.model.finding import Finding, Fix, Label, Severity
-from ampdoctor.rulekit import (
-    clues,
-    labels,
-    remedies,
-    seen,
-)
+from ampdoctor.rulekit import clues, labels, remedies, seen
 from ampdoctor.rulekit.rule import Rule
 from ampdoctor.rulekit.wordings import Hit
 

@@ -20,15 +20,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from ampdoctor.model.finding import Finding, Fix, Label, Severity
-from ampdoctor.rulekit import (
-    drift,
-    edits,
-    labels,
-    remedies,
-    repairs,
-    seen,
-    source_lines,
-)
+from ampdoctor.rulekit import drift, edits, labels, remedies, repairs, seen, source_lines
 from ampdoctor.rulekit.rule import Rule
 
 if TYPE_CHECKING:

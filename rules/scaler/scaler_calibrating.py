@@ -26,12 +26,7 @@ from typing import TYPE_CHECKING
 from ampdoctor.model.explanation import Fit, Lead
 from ampdoctor.model.failure import Failure
 from ampdoctor.model.finding import Finding, Fix, Severity
-from ampdoctor.rulekit import (
-    clues,
-    losses,
-    messages,
-    phrases,
-)
+from ampdoctor.rulekit import clues, losses, messages, phrases
 from ampdoctor.rulekit.rule import Harmful, Rule
 from ampdoctor.rulekit.wordings import Hit
 

@@ -17,10 +17,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from ampdoctor.model.finding import Finding, Fix, Label, Severity
-from ampdoctor.rulekit import (
-    edits,
-    seen,
-)
+from ampdoctor.rulekit import edits, seen
 from ampdoctor.rulekit.rule import Rule
 
 if TYPE_CHECKING:

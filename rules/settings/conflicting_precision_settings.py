@@ -25,13 +25,7 @@ from typing import TYPE_CHECKING
 
 from ampdoctor.model.failure import Failure
 from ampdoctor.model.finding import Finding, Fix, Label, Severity
-from ampdoctor.rulekit import (
-    config_lines,
-    edits,
-    labels,
-    phrases,
-    seen,
-)
+from ampdoctor.rulekit import config_lines, edits, labels, phrases, seen
 from ampdoctor.rulekit.rule import Harmful, Rule
 from ampdoctor.rulekit.wordings import Hit, find, match
 

@@ -18,12 +18,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from ampdoctor.model.finding import Finding, Fix, Severity
-from ampdoctor.rulekit import (
-    labels,
-    measures,
-    phrases,
-    seen,
-)
+from ampdoctor.rulekit import labels, measures, phrases, seen
 from ampdoctor.rulekit.rule import Rule
 
 if TYPE_CHECKING:

@@ -33,6 +33,7 @@ def test_every_format_version_opens(folder, run_cli):
     ("change", "complaint"),
     [
         (lambda text: text[:-30], "rank-1.jsonl is damaged"),
+        (lambda text: text.replace('"gloo stood in for NCCL"', "null"), "line 2 cannot be read"),
         (lambda text: "", "line 1 cannot be read"),
         (lambda text: "[1]\n", "line 1 cannot be read"),
         (lambda text: text.replace('"v": 1', '"v": 99'), "needs a newer ampdoctor"),

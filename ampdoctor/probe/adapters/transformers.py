@@ -87,7 +87,6 @@ def _describe_load(session: Session, model: Any, caller: sites.Caller, asked: st
             site=caller.site,
             call=caller.call or "from_pretrained",
             source=str(getattr(model, "name_or_path", "")),
-            asked_dtype=asked,
             quantization=quantization,
             compute_dtype=dtype_name(compute) if four_bit and isinstance(compute, torch.dtype) else None,
             quantization_site=_quantization_sites[-1] if quantization and _quantization_sites else None,

@@ -62,7 +62,6 @@ def describe_parameters(session: Session) -> Parameters:
                 cut_off=place is not None and place.cut_off,
                 joined_at=history.added_at if late else None,
                 grad_dtype=values.dtype_name(grad_dtype) if grad_dtype else None,
-                grad_nonzero=history.ever_nonzero,
                 state_dtypes=tuple(sorted({values.dtype_name(each.dtype) for each in holding.state.values()})),
                 weight_bytes=getattr(tensor, "ds_numel", tensor.numel()) * tensor.element_size(),
                 state_bytes=sum(each.numel() * each.element_size() for each in holding.state.values()),

@@ -93,7 +93,6 @@ class OptimizerWatch:
                 stock=_library_of(optimizer) in _STOCK_LIBRARIES,
                 adaptive=any(setting in first for setting in _ADAPTIVE_SETTINGS),
                 eps=_number(first.get("eps")),
-                fused=bool(first.get("fused")),
             )
             known = Tracked(weakref.ref(optimizer), record, [_number(group.get("lr")) for group in groups])
             self.tracked.append(known)

@@ -28,7 +28,6 @@ class History:
     moved: bool = False
     changed: float | None = None
     grad_dtype: torch.dtype | None = None
-    ever_nonzero: bool = False
     gradient: tuple[float, float] | None = None
     """The range of its gradient after the last backward pass, until the next update."""
     scale: float | None = None
@@ -188,7 +187,6 @@ class Weights:
         history = self.history(tensor)
         history.gradient = bounds
         history.grad_dtype = tensor.grad.dtype if tensor.grad is not None else None
-        history.ever_nonzero |= bounds != (0, 0)
 
     def _compare(self, tensors: list[torch.Tensor]) -> bool:
         compared = []
