@@ -8,7 +8,7 @@ from types import ModuleType
 from ampdoctor.model.events import from_plain
 from ampdoctor.model.gpus import GPUS
 from ampdoctor.model.plan import PLAN_VARIABLE, Plan
-from ampdoctor.probe import emulate, guard, ranks, sites
+from ampdoctor.probe import emulate, guard, quick_imports, ranks, sites
 from ampdoctor.probe.endings import Endings
 from ampdoctor.probe.imports import follow_until_torch, when_imported
 from ampdoctor.probe.journal import EventFile, Journal
@@ -53,3 +53,4 @@ def _install(plan: Plan, journal: Journal) -> None:
             )
 
     when_imported("torch", attach)
+    quick_imports.install()

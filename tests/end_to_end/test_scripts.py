@@ -1,5 +1,6 @@
 """Scripts run as they do under `python`, and one that does not train is never a pass."""
 
+import gc
 import os
 import pty
 import signal
@@ -150,3 +151,8 @@ def test_the_last_line_that_names_a_dtype_is_its_origin(project, check_json):
     """
     _, report = check_json(project(source), "--emulate", "t4", "--no-verify", "-v")
     assert [parameter["set_at"]["line"] for parameter in report["parameters"]] == [3, 4, 5, 6]
+
+
+def test_garbage_is_collected_as_usual_once_there_is_a_model(project, check_json):
+    _, report = check_json(project("import gc, torch; torch.nn.Linear(1, 1); print(gc.get_threshold())"))
+    assert report["run"]["output"] == str(gc.get_threshold())

@@ -6,13 +6,17 @@ A line that ends in `# <- WORDS` must get a label with those words.
 
 import ast
 import json
+import os
 import re
 import shutil
 from pathlib import Path
 
 import pytest
+from click.testing import CliRunner
 
+from ampdoctor.cli.main import main
 from ampdoctor.rulekit.registry import all_rules
+from ampdoctor.runner.run import run_job
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"
 BROKEN = sorted(FIXTURES.glob("*/broken*.py"))
@@ -41,6 +45,25 @@ def problems(report):
     return [finding["rule"] for finding in report["findings"] if finding["severity"] != "note"]
 
 
+@pytest.fixture
+def command(monkeypatch):
+    """Runs the command in this process. The same bytes under the same plan are run for real once."""
+    runs = {}
+
+    def run_once(job, on_progress):
+        key = (job.edited.get(os.path.realpath(job.target)) or Path(job.target).read_bytes(), repr(job.plan))
+        if key not in runs:
+            runs[key] = run_job(job, on_progress)
+        return runs[key]
+
+    def run(*arguments, **options):
+        done = CliRunner().invoke(main, [*arguments, "--format", "json"], catch_exceptions=False, **options)
+        return done.exit_code, json.loads(done.stdout)
+
+    monkeypatch.setattr("ampdoctor.workflows.check.run_job", run_once)
+    return run
+
+
 def test_every_rule_of_check_has_a_broken_script_and_a_near_miss():
     wanted = {rule.name for rule in all_rules() if rule.trace_checks} - NO_SCRIPT_CAN_SHOW - SHARDED
     assert wanted <= {path.parent.name for path in BROKEN}
@@ -56,9 +79,9 @@ def test_every_rule_has_a_page_and_hides_only_real_rules(rule):
 
 
 @pytest.mark.parametrize("path", BROKEN, ids=name_of)
-def test_broken(path, project, check_json, run_cli):
+def test_broken(path, project, command):
     rule, wanted_fix, options = path.parent.name, header(path, "fix"), copy_here(path)
-    code, report = check_json(*options, *(["--fix", "--unsafe-fixes"] if wanted_fix else ["--no-verify"]))
+    code, report = command("check", *options, *(["--fix", "--unsafe-fixes"] if wanted_fix else ["--no-verify"]))
 
     assert problems(report) in ([rule], []), report["reason"]
     finding = next(finding for finding in report["findings"] if finding["rule"] == rule)
@@ -68,7 +91,7 @@ def test_broken(path, project, check_json, run_cli):
             assert any(at["line"] == number and words in at["label"] for at in finding["locations"]), finding
 
     if crash := report["run"]["crash"]:
-        explained = json.loads(run_cli("explain", "-", "--format", "json", input=crash["traceback"]).stdout)
+        _, explained = command("explain", "-", input=crash["traceback"])
         assert rule in [each["rule"] for each in explained["findings"][:1] + explained["candidates"]]
 
     if not wanted_fix:
@@ -79,12 +102,12 @@ def test_broken(path, project, check_json, run_cli):
     assert (code, report["written"]) == (0, ["train.py"])
     fixed = Path("train.py").read_text()
     ast.parse(fixed)
-    code, again = check_json(*options, "--fix", "--unsafe-fixes")
+    code, again = command("check", *options, "--fix", "--unsafe-fixes")
     assert (code, problems(again), Path("train.py").read_text()) == (0, [], fixed)
 
 
 @pytest.mark.parametrize("path", HEALTHY, ids=name_of)
-def test_near_miss(path, project, check_json):
-    code, report = check_json(*copy_here(path), "--no-verify")
+def test_near_miss(path, project, command):
+    code, report = command("check", *copy_here(path), "--no-verify")
     assert (code, problems(report)) == (0, []), report["reason"] or report["findings"]
     assert path.parent.name not in [finding["rule"] for finding in report["findings"]]

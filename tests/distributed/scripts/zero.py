@@ -4,6 +4,9 @@ import deepspeed
 import torch
 from torch import nn
 
+# On a CPU it would spend over a minute compiling a shortcut past gloo.
+deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+
 parser = argparse.ArgumentParser()
 parser.add_argument("--local_rank", type=int)
 parser.add_argument("--singular", action="store_true")

@@ -4,6 +4,7 @@ import os
 import stat
 import subprocess
 import sys
+import tempfile
 import threading
 from pathlib import Path
 
@@ -110,8 +111,10 @@ class World:
 
 
 @pytest.fixture
-def world(tmp_path):
-    return World(tmp_path.resolve())
+def world():
+    # pytest's own folders are too deep for the sockets that multiprocessing makes in them.
+    with tempfile.TemporaryDirectory() as folder:
+        yield World(Path(folder).resolve())
 
 
 class MockHub(http.server.BaseHTTPRequestHandler):
