@@ -91,6 +91,9 @@ def _follow_engine(session: Session, module: ModuleType) -> None:
     engine_class = module.DeepSpeedEngine
 
     def note_loss(engine: Any, loss: Any) -> None:
+        # Under `watch`, the engine may have been built before the probe came.
+        if session.journal.latest_request("deepspeed") is None:
+            _record_config(session, engine.config)
         tracked = session.optimizers.track(engine.basic_optimizer)
         tracked.driven = [weight for weight in engine.module.parameters() if weight.requires_grad]
         if isinstance(loss, torch.Tensor):
