@@ -22,6 +22,7 @@ Event = (
     | process.Changed
     | process.Crash
     | process.Stopped
+    | process.Complete
     | tensors.Parameters
     | tensors.Ops
     | tensors.FailedOp

@@ -76,3 +76,8 @@ class Stopped:
 
     why: Literal["trained", "failed", "gave-up", "cannot-run", "probe-fault"]
     detail: str = ""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Complete:
+    """After a crash, all the facts that go with it have been written."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from ampdoctor.model.events import Event
-from ampdoctor.model.process import Changed, Crash, Environment, Progress, Source, Stopped, Warned
+from ampdoctor.model.process import Changed, Complete, Crash, Environment, Progress, Source, Stopped, Warned
 from ampdoctor.model.setup import Framework, Setup
 from ampdoctor.model.tensors import (
     AbsorbedOverflow,
@@ -42,6 +42,8 @@ class Trace:
     progress: Progress
     stopped: Stopped | None
     crash: Crash | None
+    has_ended: bool
+    """It was stopped or has crashed, and has written all its facts."""
     failed_op: FailedOp | None
     warnings: tuple[Warned, ...]
     changes: tuple[str, ...]
@@ -80,6 +82,7 @@ class Trace:
             progress=last(Progress) or Progress(),
             stopped=last(Stopped),
             crash=last(Crash),
+            has_ended=bool(every(Stopped) or every(Complete)),
             failed_op=last(FailedOp),
             warnings=every(Warned),
             changes=tuple(change.text for change in every(Changed)),
@@ -104,10 +107,6 @@ class Trace:
     @property
     def is_one_of_several(self) -> bool:
         return self.environment.world_size > 1
-
-    @property
-    def has_ended(self) -> bool:
-        return self.stopped is not None or self.crash is not None
 
     def request_to(self, *frameworks: Framework) -> Request | None:
         return next((each for each in reversed(self.requests) if each.framework in frameworks), None)

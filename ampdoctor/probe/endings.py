@@ -12,7 +12,7 @@ from typing import Any
 
 from ampdoctor.model.errors import Frame, RaisedError
 from ampdoctor.model.plan import Plan
-from ampdoctor.model.process import Crash
+from ampdoctor.model.process import Complete, Crash
 from ampdoctor.model.tensors import FailedOp
 from ampdoctor.probe import environment, sites
 from ampdoctor.probe.journal import Journal
@@ -106,6 +106,8 @@ class Endings:
                 if self._escaped is not None:
                     self._write(replace(self._escaped.crash, caught=True), self._escaped.failed_op)
                 self._journal.write_closing_facts()
+                if self._escaped is not None:
+                    self._journal.write(Complete())
             except Exception as fault:
                 self._journal.fault(fault)
 

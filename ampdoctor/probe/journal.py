@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable
 from typing import NoReturn
 
 from ampdoctor.model.events import Event, encode_event
-from ampdoctor.model.process import Changed, Stopped
+from ampdoctor.model.process import Changed, Complete, Stopped
 from ampdoctor.model.setup import Framework
 from ampdoctor.model.training import Request
 
@@ -55,8 +55,7 @@ class Journal:
             return
         if stopped is None or stopped.why != "probe-fault":
             self.write_closing_facts()
-        if stopped:
-            self.write(stopped)
+        self.write(stopped or Complete())
         self.open = False
         self._end(stopped)
 

@@ -24,6 +24,9 @@ def wrap(owner: Any, name: str) -> Callable[[Wrapper], Wrapper]:
             return wrapper
         binding = type(found) if isinstance(found, classmethod | staticmethod) else None
         original = found.__func__ if binding else found
+        # Such as autograd's `Function.apply` from torch 2.14 on.
+        if isinstance(found, types.ClassMethodDescriptorType):
+            binding = classmethod
 
         @functools.wraps(original)
         def wrapped(*args: Any, **kwargs: Any) -> Any:

@@ -32,7 +32,8 @@ class Gathering:
         now = time.monotonic()
         if ended:
             self._deadline = min(self._deadline, now + self._patience(ranks, ended, now))
-        return now >= self._deadline
+        is_writing = any(trace.crash and not trace.has_ended for trace in ranks)
+        return now >= self._deadline and not is_writing
 
     def _patience(self, ranks: Sequence[Trace], ended: Sequence[Trace], now: float) -> float:
         environment = ended[0].environment
