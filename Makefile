@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+WORKERS ?= 3
 PIP_INSTALL := -m pip install --quiet --disable-pip-version-check
 
 .PHONY: demo test lint docs test-real-models test-cuda-build
@@ -9,9 +10,10 @@ demo: .venv/ready
 	@$(BIN)/ampdoctor check examples/finetune.py --emulate t4; test $$? -eq 1
 
 # Without bytecode, each of the many processes that the tests start would compile the package again.
+# On two cores, a third worker fills the time that tests spend waiting for their children.
 test: .venv/ready .venv-old/ready
 	$(BIN)/python -m compileall -q ampdoctor rules
-	$(BIN)/pytest -n auto --dist worksteal
+	$(BIN)/pytest -n $(WORKERS) --dist worksteal
 
 lint: .venv/ready
 	$(BIN)/ruff check .

@@ -47,11 +47,14 @@ def problems(report):
 
 @pytest.fixture
 def command(monkeypatch):
-    """Runs the command in this process. The same bytes under the same plan are run for real once."""
+    """Runs the command in this process, and each version of a script for real only once.
+
+    That run also stands for the one with the op recorder off, which tests/workflows/test_verifier.py makes for real.
+    """
     runs = {}
 
     def run_once(job, on_progress):
-        key = (job.edited.get(os.path.realpath(job.target)) or Path(job.target).read_bytes(), repr(job.plan))
+        key = (job.edited.get(os.path.realpath(job.target)) or Path(job.target).read_bytes(), job.plan.emulate)
         if key not in runs:
             runs[key] = run_job(job, on_progress)
         return runs[key]
