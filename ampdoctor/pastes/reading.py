@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import BinaryIO
 
+from ampdoctor.model.byte_order_marks import wide_encoding
 from ampdoctor.model.errors import InputError
 from ampdoctor.pastes.condensing import condense
 from ampdoctor.pastes.records import notebook_text
@@ -16,12 +17,6 @@ MAX_BYTES = 2**31
 _MAX_NOTEBOOK_CHARACTERS = 2**25
 _CHUNK_BYTES = 2**20
 _SAMPLE = 4096
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
 def read_file(path: str) -> str:
@@ -66,9 +61,8 @@ def _decoded(stream: BinaryIO, name: str) -> Iterator[str]:
 
 
 def _encoding(sample: bytes) -> str:
-    for mark, encoding in _BYTE_ORDER_MARKS:
-        if sample.startswith(mark):
-            return encoding
+    if marked := wide_encoding(sample):
+        return marked
     even, odd = sample[0::2].count(0), sample[1::2].count(0)
     if max(even, odd) > max(len(sample) // 8, 8 * min(even, odd)):
         return "utf-16-le" if odd > even else "utf-16-be"

@@ -3,7 +3,7 @@
 A real folder in which the script changes something gets a *shadow*: a folder in scratch that holds the changed entries.
 Before a real entry is changed it is *claimed*: the shadow gets a *placeholder*, a marked symlink to the real entry, and
 from then on answers for that name. Deleting and renaming are then the kernel's own atomic operations on placeholders,
-and no content is copied until it is written to.
+no content is copied until it is written to.
 
 This package wraps `os`, so it calls `posix` wherever it means the real file system.
 """

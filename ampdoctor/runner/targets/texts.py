@@ -6,15 +6,9 @@ import os
 import re
 from typing import Any
 
+from ampdoctor.model.byte_order_marks import wide_encoding
 from ampdoctor.model.errors import InputError
 from ampdoctor.model.job import Job
-
-_MARKED = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
 def require_file(path: str) -> None:
@@ -56,7 +50,7 @@ def parse_json(name: str, text: str, first_line: int = 1) -> Any:
 
 
 def _decoded(name: str, data: bytes, *, whole: bool) -> str:
-    encoding = next((encoding for mark, encoding in _MARKED if data.startswith(mark)), "utf-8-sig")
+    encoding = wide_encoding(data) or "utf-8-sig"
     try:
         text = codecs.getincrementaldecoder(encoding)().decode(data, final=whole)
     except UnicodeDecodeError as error:
