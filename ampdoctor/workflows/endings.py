@@ -48,7 +48,7 @@ def _of_one_process(job: Job, run: Run) -> Ending:
         return Ending("could not be run here", stopped.detail)
     if trace.crash:
         return Ending(f"crashed before update {updates + 1}", _crash_doubt(trace.crash))
-    if stopped and stopped.why == "trained":
+    if stopped and stopped.why == "trained" and run.moved:
         return Ending(applied)
     if stopped:
         return Ending(f"stopped after {applied}", f"Training was not seen to work: {_shortfall(trace)}.")

@@ -156,3 +156,19 @@ def test_the_last_line_that_names_a_dtype_is_its_origin(project, check_json):
 def test_garbage_is_collected_as_usual_once_there_is_a_model(project, check_json):
     _, report = check_json(project("import gc, torch; torch.nn.Linear(1, 1); print(gc.get_threshold())"))
     assert report["run"]["output"] == str(gc.get_threshold())
+
+
+def test_updates_of_a_parameter_with_no_elements_are_not_a_pass(project, check_json):
+    script = project("""
+        import torch
+
+        model = torch.nn.Linear(4, 1).requires_grad_(False)
+        model.prompt = torch.nn.Parameter(torch.zeros(0, 4))
+        optimizer = torch.optim.AdamW([model.prompt])
+        for _ in range(50):
+            model(torch.cat([model.prompt, torch.ones(2, 4)])).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    """)
+    code, report = check_json(script, "--device", "cpu")
+    assert (code, report["verdict"]) == (3, "inconclusive") and "no weight changed" in report["reason"]
