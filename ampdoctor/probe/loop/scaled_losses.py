@@ -25,10 +25,12 @@ def mark(scaled: torch.Tensor, scaling: Scaling) -> None:
 
 def scaling_of(roots: list[torch.Tensor]) -> Scaling | None:
     """A script may divide or sum its losses after it has scaled them."""
-    waiting: deque[Any] = deque(root.grad_fn for root in roots)
+    waiting: deque[Any] = deque(root.grad_fn for root in roots if root.grad_fn is not None)
     for _ in range(_MOST_NODES):
-        if node := waiting.popleft() if waiting else None:
-            if found := node.metadata.get(_MARK):
-                return found if isinstance(found, Scaling) else None
-            waiting.extend(parent for parent, _ in node.next_functions if parent is not None)
+        if not waiting:
+            break
+        node = waiting.popleft()
+        if found := node.metadata.get(_MARK):
+            return found if isinstance(found, Scaling) else None
+        waiting.extend(parent for parent, _ in node.next_functions if parent is not None)
     return None
